@@ -1,0 +1,1 @@
+"""The IR: its types, ops, index algebra and verifier. Imports xdsl only."""

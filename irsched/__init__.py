@@ -1,0 +1,1 @@
+"""A compiler for PyTorch programs that communicate and mutate."""

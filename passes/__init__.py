@@ -1,0 +1,1 @@
+"""The passes and the analyses that they share. `pipeline` puts them in order."""
