@@ -1,0 +1,111 @@
+# mypy: allow-untyped-decorators
+"""Triton functions with torch's semantics, for where Triton's own operators have C's."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def _promote(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Gives both operands one dtype and shape. Either may be a Python number."""
+    return tl.where(True, a, b), tl.where(False, a, b)
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, y = _promote(a, b)
+    if x.dtype == tl.float32:  # one instruction
+        return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return tl.where((x > y) | (x != x), x, y)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, y = _promote(a, b)
+    if x.dtype == tl.float32:
+        return tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return tl.where((x < y) | (x != x), x, y)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def _widen(x: tl.tensor) -> tl.tensor:
+    """libdevice has no 16-bit functions."""
+    if x.dtype == tl.float64:
+        return x
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def _divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is not in float32."""
+    if x.dtype == tl.float64:
+        return x / y
+    else:
+        return tl.div_rn(x, y)
+
+
+@triton.jit
+def _floor_divide_floats(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    # Not floor(x / y), which is one too many where the division rounds up to an integer.
+    rest = libdevice.fmod(x, y)
+    quotient = _divide(x - rest, y)
+    quotient = tl.where((rest != 0) & ((rest < 0) != (y < 0)), quotient - 1, quotient)
+    floor = libdevice.floor(quotient)
+    floor = tl.where(quotient - floor > 0.5, floor + 1, floor)
+    ratio = _divide(x, y)
+    floor = tl.where(quotient == 0, libdevice.copysign(floor, ratio), floor)
+    return tl.where(y == 0, ratio, floor)
+
+
+@triton.jit
+def _floor_divide_signed(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    # Divides magnitudes, since Triton's analysis of `//` and `%` assumes that nothing is negative.
+    unsigned: tl.constexpr = tl.core.get_int_dtype(x.dtype.primitive_bitwidth, False)
+    quotient = (tl.abs(x).to(unsigned) // tl.abs(y).to(unsigned)).to(x.dtype)
+    negated = -quotient
+    return tl.where((x < 0) == (y < 0), quotient, negated - (negated * y != x).to(x.dtype))
+
+
+@triton.jit
+def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x, y = _promote(a, b)
+    if x.dtype.is_floating():
+        return _floor_divide_floats(_widen(x), _widen(y)).to(x.dtype)
+    elif x.dtype.is_int_signed():
+        return _floor_divide_signed(x, y)
+    else:
+        return x // y
+
+
+@triton.jit
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Has the sign of `b`."""
+    x, y = _promote(a, b)
+    if x.dtype.is_floating():
+        divisor = _widen(y)
+        rest = libdevice.fmod(_widen(x), divisor)
+        wrong_sign = (rest != 0) & ((rest < 0) != (divisor < 0))
+        return tl.where(wrong_sign, rest + divisor, rest).to(x.dtype)
+    else:
+        return x - floor_divide(x, y) * y
+
+
+@triton.jit
+def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """For integers. A negative exponent gives 0, unless the base is 1 or -1."""
+    square, bits = _promote(a, b)
+    result = ((bits >= 0) | (tl.abs(square) == 1)).to(square.dtype)
+    for _ in range(square.dtype.primitive_bitwidth):
+        result = tl.where((bits & 1) != 0, result * square, result)
+        square *= square
+        bits >>= 1
+    return result

@@ -1,0 +1,46 @@
+import os
+import zlib
+
+import pytest
+
+# Triton decides on import whether its own library (tl.sum, ...) is interpreted, and could then
+# compile nothing. Import it before any test sets the variable.
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+import torch._dynamo
+import triton  # noqa: F401
+
+from gpu_compilation import compiling_too
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="irsched", help="torch.compile backend for tests/cases")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def backend(request):
+    return request.config.getoption("backend")
+
+
+@pytest.fixture(params=["aten", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def mode(request, monkeypatch):
+    """Runs a test once for each way that irsched executes a program, and gives the device."""
+    if request.param == "triton":
+        from irsched.runtime import interpreter
+
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        # Programs that run in order hide races. Each test has its own order, the same every time.
+        monkeypatch.setenv("IRSCHED_SHUFFLE_PROGRAMS", str(zlib.crc32(request.node.name.encode())))
+        monkeypatch.setattr(interpreter, "interpreted", compiling_too(interpreter.interpreted))
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
