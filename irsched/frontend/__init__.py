@@ -1,1 +1,1 @@
-"""From PyTorch to the IR."""
+"""From PyTorch programs to graphs."""

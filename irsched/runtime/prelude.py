@@ -100,6 +100,13 @@ def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """For integers. Has the sign of `a`."""
+    rest = remainder(a, b)
+    return tl.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
+
+
+@triton.jit
 def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """For integers. A negative exponent gives 0, unless the base is 1 or -1."""
     square, bits = _promote(a, b)

@@ -1,0 +1,152 @@
+"""Decides how a loop nest is spread over Triton programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from irsched.dialects.addresses import count
+from irsched.dialects.index import Index, Loop
+from irsched.dialects.nest import Nest, fastest_loop, normalised, runs_along_rows, unrolled
+from irsched.dialects.races import Plan, plan
+from irsched.dialects.ranges import ceildiv
+from irsched.dialects.scalar import Scalar
+
+MAX_UNROLLED, MAX_UNROLLED_VALUES = 8, 600
+
+
+@dataclass(frozen=True)
+class Machine:
+    programs: int  # that keep it busy
+    smallest: int  # elements in a block
+    largest: int
+    held: int  # columns of a reduction that are loaded only once
+
+
+GPU = Machine(programs=512, smallest=128, largest=1024, held=16384)
+
+
+def interpreter_machine(seed: int) -> Machine:
+    """A few programs whatever the size, so that races show. Odd seeds loop over short rows too."""
+    return Machine(programs=4, smallest=1, largest=65536, held=4 if seed % 2 else GPU.held)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A program has `block` values of the loops `outer`, and `width` of the loops `inner`.
+
+    Columns stay within a program, which loops over them if it has to. Other inner loops are spread
+    over programs.
+    """
+
+    nest: Nest
+    guard: Scalar | None
+    outer: tuple[Loop, ...]
+    inner: tuple[Loop, ...]
+    block: int
+    width: int = 1
+    warps: int = 4
+
+    @property
+    def inner_blocks(self) -> Index:
+        return ceildiv(count(self.inner), self.width)
+
+    @property
+    def programs(self) -> Index:
+        blocks = ceildiv(count(self.outer), self.block)
+        return blocks if self.nest.columns else blocks * self.inner_blocks
+
+
+def _at_least(n: float) -> int:
+    """The next power of two."""
+    return 1 << max(0, int(n) - 1).bit_length()
+
+
+def _cuts(nest: Nest) -> Iterator[tuple[Loop, int]]:
+    """Loops that a cat divides into a few equal pieces, with the length of a piece."""
+    for value in nest.values:
+        if value.op == "inside" and len(value.address.loops) == 1:
+            (loop,), length = value.address.loops, value.indices[1].value
+            whole, start = loop.extent.value, (value.address - loop.index).value
+            if whole and length and start is not None and whole % length == start % length == 0:
+                if 1 < whole // length <= 4:
+                    yield loop, length
+
+
+def _can_unroll(nest: Nest, times: int) -> bool:
+    per_column_atomics = any(store.atomic and store.per_column for store in nest.stores)
+    return len(nest.values) * times <= MAX_UNROLLED_VALUES and not per_column_atomics
+
+
+def _simplest_plan(nest: Nest) -> Plan:
+    chosen = plan(nest)
+    assert isinstance(chosen, Plan), chosen
+    if cut := next(_cuts(nest), None):
+        # One iteration for all the pieces needs no masks, and shares what the pieces load.
+        loop, length = cut
+        pieces = (loop.extent.value or 0) // length
+        if _can_unroll(nest, pieces):
+            split = nest if length == 1 else nest.split(loop, Index.of(pieces), Index.of(length))
+            outer = split.loops[nest.loops.index(loop)]
+            if isinstance(better := plan(normalised(unrolled(split, outer))), Plan):
+                chosen = better
+    nest, columns = chosen.nest, count(chosen.nest.columns).value
+    if nest.columns and columns and columns <= MAX_UNROLLED and _can_unroll(nest, columns):
+        for loop in nest.columns:
+            nest = unrolled(nest, loop)
+        return replace(chosen, nest=nest if chosen.guard else normalised(nest))
+    return chosen
+
+
+def _pointwise(
+    nest: Nest, guard: Scalar | None, machine: Machine, estimate: Callable[[Index], int]
+) -> Tiling:
+    size = estimate(count(nest.rows))
+    block = min(machine.largest, max(machine.smallest, _at_least(size / machine.programs)))
+    if (most := max(map([s.buffer for s in nest.stores].count, nest.written))) > 2:
+        block = max(min(block, machine.smallest), 2 * block // _at_least(most))
+    if len(nest.rows) < 2:
+        return Tiling(nest, guard, nest.rows, (), block)
+    *rest, last = nest.rows
+    length = estimate(last.extent)
+    large = (x.address for x in nest.accesses if last in x.address.loops)
+    across = [loop for loop in map(fastest_loop, large) if loop and loop != last]
+    if across and min(length, estimate(across[0].extent)) >= 8:
+        # A transpose: a square tile is contiguous both ways.
+        width = min(_at_least(length), 64)
+        outer = (*(loop for loop in rest if loop != across[0]), across[0])
+        return Tiling(nest, guard, outer, (last,), max(1, 4 * block // width), width)
+    width = min(block, _at_least(length))
+    while width > 32 and -length % width > length // 8:
+        width //= 2
+    if length < 16 or -length % width > length // 8:
+        return Tiling(nest, guard, nest.rows, (), block)
+    return Tiling(nest, guard, tuple(rest), (last,), block // width, width)
+
+
+def _by_rows(chosen: Plan, machine: Machine, estimate: Callable[[Index], int]) -> Tiling:
+    nest = chosen.nest
+    rows, columns = estimate(count(nest.rows)), count(nest.columns)
+    width = _at_least(estimate(columns))
+    passes = len(nest.reductions) > 1 or any(store.per_column for store in nest.stores)
+    held = machine.held if passes else machine.held // 2
+    if runs_along_rows(nest):
+        block = min(_at_least(rows), 64 if rows >= 64 * machine.programs // 2 else 32)
+        if chosen.hold:
+            block = max(1, min(block, GPU.held // width))
+        else:
+            width = min(width, max(2, held // 2 // block))
+    else:
+        if not chosen.hold and (columns.value is None or width > held):
+            width = max(min(32, held), min(width, held // 4))
+        wanted = max(rows / machine.programs, machine.smallest * 4 / width)
+        block = max(1, min(_at_least(wanted), _at_least(rows), 2 * machine.largest // width))
+    warps = max(4, min(16, block * width // 512))
+    return Tiling(nest, chosen.guard, nest.rows, nest.columns, block, width, warps)
+
+
+def tile(nest: Nest, machine: Machine, estimate: Callable[[Index], int]) -> Tiling:
+    chosen = _simplest_plan(nest)
+    if chosen.nest.columns:
+        return _by_rows(chosen, machine, estimate)
+    return _pointwise(chosen.nest, chosen.guard, machine, estimate)

@@ -1,0 +1,177 @@
+"""Writes a kernel as a Triton function. Nests that differ only in size and operands share code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from textwrap import indent
+
+from irsched.backend.names import Names
+from irsched.backend.tiling import Machine, Tiling, tile
+from irsched.backend.triton_nest import LOCALS, NestWriter, Pointer, spell_index
+from irsched.backend.triton_scalars import pointer_type
+from irsched.dialects.addresses import count
+from irsched.dialects.index import ZERO, Index, Symbol, total
+from irsched.dialects.nest import Nest
+from irsched.dialects.ranges import CACHED, mod
+from irsched.dialects.scalar import Rewrite, load
+
+NARROW = 2**31 - 2**20  # leaves room for the masked lanes of a last block
+RESERVED = (*LOCALS, "tl", "triton", "libdevice", "prelude", "kernel")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a launch passes after the number of programs, in this order."""
+
+    nests: tuple[Nest, ...]
+    pointers: tuple[Pointer, ...]
+    numbers: tuple[Pointer, ...]  # passed by value
+    symbols: tuple[Symbol, ...]
+    wide: bool | None  # None: the launch says last whether indices need 64 bits
+
+    @staticmethod
+    def of(nests: tuple[Nest, ...], by_value: frozenset[int], wide: bool | None) -> Signature:
+        used = sorted({(x.buffer, x.dtype) for nest in nests for x in nest.accesses}, key=_by_name)
+        return Signature(
+            nests,
+            tuple(pointer for pointer in used if pointer[0] not in by_value),
+            tuple(pointer for pointer in used if pointer[0] in by_value),
+            tuple(sorted(frozenset().union(*(nest.symbols for nest in nests)), key=repr)),
+            wide,
+        )
+
+
+def _by_name(pointer: Pointer) -> tuple[int, str]:
+    return pointer[0], pointer[1].name
+
+
+@dataclass(frozen=True)
+class TritonKernel:
+    name: str
+    signature: Signature
+    programs: Index
+    source: str
+
+
+def _spell(index: Index) -> str:
+    return spell_index(index, lambda atom: atom.name)
+
+
+def _function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    return f"@triton.jit\ndef {name}({', '.join(parameters)}):\n" + indent("\n".join(lines), "    ") + "\n"
+
+
+@lru_cache(maxsize=CACHED)
+def _rebased(nest: Nest) -> tuple[Nest, dict[Pointer, int]]:
+    """Takes out of the addresses the fixed offset that all of a pointer's accesses share."""
+    offsets: dict[Pointer, int] = {}
+    for access in nest.accesses:
+        offset, key = max(0, access.address.offset.value or 0), (access.buffer, access.dtype)
+        offsets[key] = min(offset, offsets.get(key, offset))
+    rewrite = Rewrite({}, lambda x: load(x.buffer, x.dtype, x.address - offsets[x.buffer, x.dtype]))
+    stores = [store.rewritten(rewrite) for store in nest.stores]
+    return nest.with_stores(
+        [replace(s, address=s.address - offsets[s.buffer, s.dtype]) for s in stores]
+    ), offsets
+
+
+@dataclass(frozen=True)
+class _Member:
+    arguments: tuple[str, ...]
+    programs: Index
+
+
+def _choose(bounds: Sequence[Index], branches: Sequence[Sequence[str]]) -> list[str]:
+    """A binary search for the branch whose programs, from `bounds[n]` on, include `pid`."""
+    if len(branches) == 1:
+        return list(branches[0])
+    half = len(branches) // 2
+    low, high = _choose(bounds[:half], branches[:half]), _choose(bounds[half:], branches[half:])
+    return [
+        f"if pid < {_spell(bounds[half])}:",
+        *(f"    {line}" for line in low),
+        "else:",
+        *(f"    {line}" for line in high),
+    ]
+
+
+def _dispatch(
+    name: str,
+    tilings: Sequence[Tiling],
+    signature: Signature,
+    pointers: Mapping[Pointer, str],
+    numbers: Mapping[int, str],
+    functions: Names,
+) -> tuple[list[str], str]:
+    """The body of a kernel with several nests, and the functions that it calls."""
+    families: dict[tuple[object, ...], list[_Member]] = {}
+    for tiling in tilings:
+        nest, offsets = _rebased(tiling.nest)
+        used = [pointer for pointer in offsets if pointer in pointers]
+        local = {pointer: f"p{n}" for n, pointer in enumerate(used)}
+        rows = count(tiling.outer)
+        lines = NestWriter(replace(tiling, nest=nest), local, numbers, signature.wide, "rows").write()
+        # Members that share code share what Triton may assume about alignment.
+        aligned = [mod(rows, 16).value == 0, *(offsets[pointer] % 16 == 0 for pointer in used)]
+        key = (tuple(lines), tuple(dtype for _, dtype in used), tuple(aligned), bool(rows.symbols))
+        arguments = [pointers[x] + f" + {offsets[x]}" * bool(offsets[x]) for x in used]
+        families.setdefault(key, []).append(_Member((_spell(rows), *arguments), tiling.programs))
+    shared = [*numbers.values(), *(symbol.name for symbol in signature.symbols)]
+    passed, declared = (shared + [x] * (signature.wide is None) for x in ("WIDE", "WIDE: tl.constexpr"))
+    first, starts, branches, helpers = ZERO, [], [], ""
+    for key, members in families.items():
+        helper = functions.fresh(f"{name}_part")
+        variables = ["rows", *(f"p{n}" for n in range(len(members[0].arguments) - 1))]
+        helpers += _function(helper, ["pid", *variables, *declared], key[0]) + "\n\n"  # type: ignore[arg-type]
+        bounds, choices = [], []
+        for member in members:
+            values = [_spell(first), *member.arguments]
+            if signature.wide is not False:  # all branches must give one type
+                values[:2] = (f"tl.cast({x}, {'tl.int64' if signature.wide else 'tl.int64 if WIDE else tl.int32'})" for x in values[:2])
+            bounds.append(first)
+            choices.append(values)
+            first += member.programs
+        starts.append(bounds[0])
+        if len(members) == 1:
+            branches.append([f"{helper}(pid - ({choices[0][0]}), {', '.join([*choices[0][1:], *passed])})"])
+            continue
+        # Each family has its own variables, since their types differ.
+        own = [f"{variable}_{len(starts)}" for variable in ("first", *variables)]
+        assigned = [[f"{x} = {value}" for x, value in zip(own, values, strict=True)] for values in choices]
+        call = f"{helper}(pid - {own[0]}, {', '.join([*own[1:], *passed])})"
+        branches.append([*_choose(bounds, assigned), call])
+    return _choose(starts, branches), helpers
+
+
+def write_kernel(
+    hint: str,
+    signature: Signature,
+    buffer_names: Sequence[str],
+    machine: Machine,
+    estimate: Callable[[Index], int],
+    functions: Names,
+) -> TritonKernel:
+    name, names = functions.fresh(f"{hint}_kernel"), Names(RESERVED)
+    pointers = {x: names.fresh(f"{buffer_names[x[0]]}_ptr") for x in signature.pointers}
+    numbers = {buffer: names.fresh(f"{buffer_names[buffer]}_value") for buffer, _ in signature.numbers}
+    types = {pointers[x]: pointer_type(x[1]) for x in signature.pointers}
+    types |= {numbers[n]: "fp64" if dtype.kind == "float" else "int" for n, dtype in signature.numbers}
+    types |= {symbol.name: "int" for symbol in signature.symbols}
+    if len(signature.nests) == 1:
+        tilings, helpers = [tile(signature.nests[0], machine, estimate)], ""
+        body = NestWriter(tilings[0], pointers, numbers, signature.wide).write()
+    else:
+        # Together the nests fill the GPU, and with one block size more of them share code.
+        if machine.smallest > 1:
+            machine = replace(machine, programs=1, smallest=machine.largest)
+        tilings = [tile(nest, machine, estimate) for nest in signature.nests]
+        body, helpers = _dispatch(name, tilings, signature, pointers, numbers, functions)
+    declared = ", ".join(f'{parameter}="{kind}"' for parameter, kind in types.items())
+    parameters = [*types, *["WIDE: tl.constexpr"] * (signature.wide is None)]
+    source = (
+        f"{helpers}@kernel(num_warps={max(tiling.warps for tiling in tilings)}, {declared})\n"
+        + _function(name, parameters, ["pid = tl.program_id(0)", *body])
+    )
+    return TritonKernel(name, signature, total(tiling.programs for tiling in tilings), source)

@@ -1,0 +1,323 @@
+"""Writes the Triton statements with which one program does its tile of a loop nest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+from irsched.backend import triton_scalars as scalars
+from irsched.backend.tiling import Tiling
+from irsched.dialects.addresses import count
+from irsched.dialects.dtypes import BOOL, DType
+from irsched.dialects.index import Atom, FloorDiv, Index, Lookup, Loop, Max, Mod, Symbol, Window
+from irsched.dialects.nest import Access, Store
+from irsched.dialects.ranges import less, mod, nonnegative
+from irsched.dialects.scalar import REDUCTIONS, Scalar, identity, looked_up, walk
+
+Pointer = tuple[int, DType]  # a buffer, seen as elements of one type
+LOCALS = ("pid", "rows", "row", "row_ok", "col", "col_ok", "start", "guard", "WIDE", "first")
+
+
+def spell_index(index: Index, other: Callable[[Atom], str], wide: bool = False) -> str:
+    """In Triton. `other` spells symbols, loops and lookups."""
+
+    def atom(x: Atom) -> str:
+        if not isinstance(x, FloorDiv | Mod | Max | Window):
+            return f"{other(x)}.to(tl.int64)" if wide else other(x)
+        a, b = (spell_index(operand, other, wide) for operand in x.operands)
+        if isinstance(x, Max):
+            return f"tl.maximum({a}, {b})"
+        if isinstance(x, Window):
+            return _grouped(a)
+        if nonnegative(x.operands[0]):
+            return f"({_grouped(a)} {'%' if isinstance(x, Mod) else '//'} {_grouped(b)})"
+        return f"prelude.{'remainder' if isinstance(x, Mod) else 'floor_divide'}({a}, {b})"
+
+    return index.format(atom)
+
+
+def _grouped(text: str) -> str:
+    return text if text.isalnum() else f"({text})"
+
+
+def _interleaved(accesses: Iterable[Access], loops: Sequence[Loop]) -> list[list[Access]]:
+    """Groups of accesses that together fill a contiguous run, which one wide access can move."""
+    found: dict[object, dict[int, Access]] = {}
+    for access in accesses:
+        address = access.address
+        step = address.stride(loops[-1]).value if loops else None
+        plain = all(isinstance(atom, Loop | Symbol) for atom in address.atoms)
+        if plain and step in (2, 4, 8) and (lane := mod(address.offset, step).value) is not None:
+            key = (access.buffer, access.dtype, address - lane, step)
+            found.setdefault(key, {})[lane] = access
+    full = (lanes for key, lanes in found.items() if len(lanes) == cast(tuple[int], key)[-1])
+    return [[lanes[n] for n in sorted(lanes)] for lanes in full]
+
+
+class NestWriter:
+    def __init__(
+        self,
+        tiling: Tiling,
+        pointers: Mapping[Pointer, str],
+        numbers: Mapping[int, str],
+        wide: bool | None,
+        rows: str | None = None,
+    ) -> None:
+        """`wide` asks for 64-bit indices, and None leaves that to the constexpr `WIDE`.
+
+        `numbers` are the buffers passed by value. `rows` names the count of the outer loops.
+        """
+        self.tiling, self.nest, self.pointers, self.numbers = tiling, tiling.nest, pointers, numbers
+        self.wide, self.rows = wide, rows
+        self.lines: list[str] = []
+        self.indent, self.serial = "", 0
+        self.names: dict[str, str] = {}
+        self.row_mask: list[str] = []
+        self.column_mask: list[str] = []
+        self.loops_columns = bool(self.nest.columns) and tiling.inner_blocks.value != 1
+        simple = not tiling.inner and not tiling.guard
+        loads = [x for x in self.nest.loads if x.buffer not in numbers]
+        groups = _interleaved(loads, tiling.outer) if simple else []
+        self.load_groups = {cast(Scalar, x).key: group for group in groups for x in group}
+        direct = [store for store in self.nest.stores if store.direct]
+        self.store_groups = _interleaved(direct, tiling.outer) if simple else []
+
+    def write(self) -> list[str]:
+        nest, guard = self.nest, self.tiling.guard
+        self.place_rows()
+        if self.tiling.inner and not self.loops_columns:
+            start = f"pid % {self.index(self.tiling.inner_blocks, True)} * {self.tiling.width} + "
+            self.place_columns("" if self.tiling.inner_blocks.value == 1 else start)
+        if guard:
+            self.compute([guard])
+            self.line(f"guard = {self.value(guard)}")
+        if self.loops_columns:
+            self.reduce_in_loops()
+        by_column = [store for store in nest.stores if store.per_column and self.loops_columns]
+        rest = [store for store in nest.stores if store not in by_column]
+        self.compute(x for x in nest.values if not (x.per_column and self.loops_columns))
+        if by_column:
+            with self.column_loop():
+                self.store(by_column)
+        if rest:
+            self.store(rest)
+        return self.lines
+
+    def line(self, text: str) -> None:
+        self.lines.append(self.indent + text)
+
+    def fresh(self, text: str, prefix: str = "v") -> str:
+        self.serial += 1
+        self.line(f"{prefix}{self.serial} = {text}")
+        return f"{prefix}{self.serial}"
+
+    def widened(self, name: str) -> None:
+        if self.wide is None:
+            self.line("if WIDE:")
+        if self.wide is not False:
+            self.line(f"{'    ' * (self.wide is None)}{name} = {name}.to(tl.int64)")
+
+    def place_rows(self) -> None:
+        tiling = self.tiling
+        self.widened("pid")
+        spread = not self.nest.columns and tiling.inner_blocks.value != 1
+        block = f"pid // {self.index(tiling.inner_blocks, True)}" if spread else "pid"
+        lanes = f"tl.arange(0, {tiling.block}){'[:, None]' * bool(tiling.inner)}"
+        self.line(f"row = {block} * {tiling.block} + {lanes}")
+        if self.rows or mod(count(tiling.outer), tiling.block).value != 0:
+            self.line(f"row_ok = row < {self.rows or self.index(count(tiling.outer))}")
+            self.row_mask = ["row_ok"]
+        self.unflatten("row", tiling.outer)
+
+    def place_columns(self, start: str) -> None:
+        tiling = self.tiling
+        self.line(f"col = {start}tl.arange(0, {tiling.width})[None, :]")
+        self.widened("col")
+        if mod(count(tiling.inner), tiling.width).value != 0:
+            self.line(f"col_ok = col < {self.index(count(tiling.inner))}")
+            self.column_mask = ["col_ok"]
+        self.unflatten("col", tiling.inner)
+
+    def unflatten(self, flat: str, loops: Sequence[Loop]) -> None:
+        for n, loop in enumerate(loops):
+            divided = f" // {self.index(count(loops[n + 1 :]), True)}" if loop != loops[-1] else ""
+            self.line(f"{loop.name} = {flat}{divided}{f' % {self.index(loop.extent, True)}' * (n > 0)}")
+
+    @contextmanager
+    def column_loop(self) -> Iterator[None]:
+        outside = dict(self.names)
+        self.line(f"for start in range(0, {self.index(count(self.tiling.inner))}, {self.tiling.width}):")
+        self.indent = "    "
+        self.place_columns("start + ")
+        yield
+        self.indent, self.names = "", outside
+
+    def reduce_in_loops(self) -> None:
+        """One pass over the columns for each layer of reductions."""
+        depth: dict[str, int] = {}
+        for value in self.nest.values:
+            below = max((depth[x.key] for x in value.inputs), default=0)
+            depth[value.key] = below + (value.op in REDUCTIONS)
+        for layer in sorted({depth[x.key] for x in self.nest.reductions}):
+            reductions = [x for x in self.nest.reductions if depth[x.key] == layer]
+            self.compute(x for x in walk(r.args[0] for r in reductions) if not x.per_column)
+            starts = [self.whole(self.value(identity(x.op, x.dtype))) for x in reductions]
+            totals = [self.fresh(start, "a") for start in starts]
+            with self.column_loop():
+                self.compute(reduction.args[0] for reduction in reductions)
+                for reduction, total in zip(reductions, totals, strict=True):
+                    self.line(f"{total} = {scalars.combination(reduction.op, total, self.term(reduction))}")
+            for x, total in zip(reductions, totals, strict=True):
+                self.names[x.key] = self.fresh(scalars.across_columns(x.op, total, x.dtype))
+
+    def whole(self, text: str, columns: bool = True) -> str:
+        width = f", {self.tiling.width if columns else 1}" if self.tiling.inner else ""
+        return f"tl.broadcast_to({text}, [{self.tiling.block}{width}])"
+
+    def axes(self, loops: frozenset[Loop]) -> tuple[bool, bool]:
+        return not loops.isdisjoint(self.tiling.outer), not loops.isdisjoint(self.tiling.inner)
+
+    def term(self, reduction: Scalar) -> str:
+        text = self.value(reduction.args[0])
+        if self.column_mask:
+            text = f"tl.where(col_ok, {text}, {self.value(identity(reduction.op, reduction.dtype))})"
+        return text if all(self.axes(reduction.args[0].loops)) else self.whole(text)
+
+    def index(self, index: Index, grouped: bool = False, wide: bool = False) -> str:
+        def other(atom: Atom) -> str:
+            return self.looked_up(atom) if isinstance(atom, Lookup) else atom.name
+
+        text = spell_index(index, other, wide)
+        return _grouped(text) if grouped else text
+
+    def in_range(self, index: Index, extent: Index) -> str:
+        text = self.index(index)
+        low = [] if nonnegative(index) else [f"({text} >= 0)"]
+        return " & ".join(low + ([] if less(index, extent) else [f"({text} < {self.index(extent)})"]))
+
+    def tile_mask(self, loops: frozenset[Loop]) -> list[str]:
+        rows, columns = self.axes(loops)
+        return self.row_mask * rows + self.column_mask * columns
+
+    def looked_up(self, atom: Lookup) -> str:
+        """Checks an index, the first time that it is used."""
+        if atom.key not in self.names:
+            data = cast(Scalar, atom.data)
+            value, extent = self.value(data), self.index(atom.extent)
+            valid = self.fresh(f"({value} >= 0) & ({value} < {extent})", "m")
+            live = self.tile_mask(data.loops) + ["guard"] * bool(self.tiling.guard)
+            idle = f" | ~{_grouped(' & '.join(live))}" if live else ""
+            self.line(f'tl.device_assert({valid}{idle}, "index out of bounds")')
+            kind = {True: "tl.int64", False: "tl.int32", None: "tl.int64 if WIDE else tl.int32"}
+            self.names[atom.key] = self.fresh(f"{value}.to({kind[self.wide]})", "k")
+            self.names[f"valid {atom.key}"] = valid
+        return self.names[atom.key]
+
+    def address_mask(self, address: Index) -> list[str]:
+        """Call it after `index`, which checks the lookups."""
+        windows = [x.operands for x in address.nested_atoms if isinstance(x, Window)]
+        valid = [self.names[f"valid {atom.key}"] for atom in address.lookups]
+        return [*filter(None, (self.in_range(*operands) for operands in windows)), *valid]
+
+    def pointer(self, access: Access) -> str:
+        offset = self.index(access.address, grouped=len(access.address.terms) > 1)
+        base = self.pointers[access.buffer, access.dtype]
+        return base if offset == "0" else f"{base} + {offset}"
+
+    def compute(self, roots: Iterable[Scalar]) -> None:
+        """Emits values inputs first, without entering what is known already."""
+        for root in roots:
+            stack = [root]
+            while stack:
+                pending = [x for x in stack[-1].inputs if x.key not in self.names and x.op != "const"]
+                if pending and stack[-1].key not in self.names:
+                    stack += reversed(pending)
+                elif (value := stack.pop()).op != "const":
+                    self.value(value)
+
+    def value(self, value: Scalar) -> str:
+        if value.key in self.load_groups and value.key not in self.names:
+            self.load_together(self.load_groups[value.key])
+        if value.key not in self.names:
+            self.names[value.key] = self.fresh(self.expression(value))
+        return self.names[value.key]
+
+    def expression(self, value: Scalar) -> str:
+        if value.op == "const":
+            return scalars.constant(value)
+        if value.op == "index":
+            return self.index(value.address, wide=True)
+        if value.op == "inside":
+            return self.in_range(*value.indices)
+        if value.op in REDUCTIONS:
+            return scalars.across_columns(value.op, self.term(value), value.dtype)
+        if value.op != "load":
+            return scalars.operation(value, self.value)
+        if value.buffer in self.numbers:
+            number = self.numbers[value.buffer]
+            return f"{number} != 0" if value.dtype is BOOL else f"{number}.to({scalars.triton_type(value.dtype)})"
+        pointer, loops = self.pointer(value), value.address.loops
+        mask = self.tile_mask(loops) + self.address_mask(value.address)
+        if self.tiling.guard and self.axes(loops) == (True, bool(self.tiling.inner)):
+            mask.append("guard")
+        return self.loaded(pointer, mask, value.dtype)
+
+    @staticmethod
+    def loaded(pointer: str, mask: Sequence[str], dtype: DType) -> str:
+        masked = f", {' & '.join(mask)}, 0" if mask else ""
+        return f"tl.load({pointer}{masked}){' != 0' * (dtype is BOOL)}"
+
+    def run_of(self, group: Sequence[Access]) -> tuple[str, list[str]]:
+        pointer = f"({self.pointer(group[0])})[:, None] + tl.arange(0, {len(group)})[None, :]"
+        return pointer, [f"{mask}[:, None]" for mask in self.row_mask]
+
+    def load_together(self, group: Sequence[Access]) -> None:
+        def deal(tile: str, lanes: Sequence[Access]) -> None:
+            if len(lanes) == 1:
+                self.names[cast(Scalar, lanes[0]).key] = tile
+                return
+            shape = f"[{self.tiling.block}, {len(lanes) // 2}, 2]"
+            pairs = f"tl.reshape({tile}, {shape})" if len(lanes) > 2 else tile
+            even, odd = f"v{self.serial + 1}", f"v{self.serial + 2}"
+            self.serial += 2
+            self.line(f"{even}, {odd} = tl.split({pairs})")
+            deal(even, lanes[::2])
+            deal(odd, lanes[1::2])
+
+        deal(self.fresh(self.loaded(*self.run_of(group), group[0].dtype)), group)
+
+    def joined(self, stores: Sequence[Store]) -> str:
+        if len(stores) == 1:
+            return self.whole(self.value(stores[0].value))
+        pairs = f"tl.join({self.joined(stores[::2])}, {self.joined(stores[1::2])})"
+        shape = f"[{self.tiling.block}, {len(stores)}]"
+        return self.fresh(f"tl.reshape({pairs}, {shape})" if len(stores) > 2 else pairs)
+
+    def store(self, stores: Sequence[Store]) -> None:
+        self.compute(x for store in stores for x in (*looked_up([store.address]), store.value))
+        statements = []
+        for group in cast(list[list[Store]], self.store_groups):
+            pointer, mask = self.run_of(group)
+            statements.append(self.stored(group[0], pointer, self.joined(group), mask))
+        for store in stores:
+            if not any(store in group for group in self.store_groups):
+                columns = bool(self.tiling.inner) and (store.per_column or not self.nest.columns)
+                pointer = self.pointer(store)
+                if self.axes(store.address.loops) != (True, columns):
+                    pointer = self.whole(pointer, columns)
+                mask = self.row_mask + self.column_mask * columns + self.address_mask(store.address)
+                mask += ["guard"] * bool(self.tiling.guard)
+                statements.append(self.stored(store, pointer, self.value(store.value), mask))
+        if any(load.buffer == store.buffer for load in self.nest.loads for store in stores):
+            self.line("tl.debug_barrier()  # other threads may still be loading what this overwrites")
+        for statement in statements:
+            self.line(statement)
+
+    @staticmethod
+    def stored(store: Store, pointer: str, value: str, mask: Sequence[str]) -> str:
+        arguments = f"{pointer}, {value}" + (f", {' & '.join(mask)}" if mask else "")
+        if not store.atomic:
+            return f"tl.store({arguments})"
+        operation = {"sum": "add", "amax": "max", "amin": "min"}[store.atomic]
+        return f'tl.atomic_{operation}({arguments}, sem="relaxed")'

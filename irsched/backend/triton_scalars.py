@@ -1,0 +1,97 @@
+"""Spells scalar operations in Triton, with torch's results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from irsched.dialects.dtypes import BOOL, F32, F64, U8, DType
+from irsched.dialects.scalar import Scalar
+
+_INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*"},
+    **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
+    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+}
+# By the operation, or by it and the operands' kind or type. The rest are libdevice's, by name.
+_FORMS: dict[str | tuple[str, object], str] = {
+    **{op: f"prelude.{op}({{}}, {{}})" for op in ("maximum", "minimum", "floor_divide", "remainder")},
+    "abs": "tl.abs({})",
+    "bitwise_not": "~{}",
+    "where": "tl.where({}, {}, {})",
+    "round": "libdevice.nearbyint({})",
+    "sigmoid": "1 / (1 + libdevice.exp(-{}))",
+    ("neg", "int"): "-{}",
+    ("neg", "float"): "{} * -1.0",  # Triton subtracts from zero, which loses the sign of zero
+    ("pow", "int"): "prelude.power({}, {})",
+    ("fmod", "int"): "prelude.fmod({}, {})",
+    ("div", F32): "tl.div_rn({}, {})",
+    ("div", F64): "{} / {}",
+    ("sqrt", F32): "tl.sqrt_rn({})",
+}
+
+
+def triton_type(dtype: DType) -> str:
+    return "tl.int1" if dtype is BOOL else f"tl.{dtype.torch_name}"
+
+
+def pointer_type(dtype: DType) -> str:
+    """As a kernel's signature spells it. Booleans are bytes in memory."""
+    name = U8.name if dtype is BOOL else dtype.name
+    return f"*fp{name[1:]}" if name.startswith("f") else f"*{name}"
+
+
+def constant(value: Scalar) -> str:
+    number, dtype = value.number, value.dtype
+    if dtype.kind == "float" and number == 0 and math.copysign(1, number) < 0:
+        return f"tl.full([], {-(2**31)}, tl.int32).to(tl.float32, bitcast=True).to({triton_type(dtype)})"
+    if dtype is not F64 and dtype.kind == "float" and abs(number) >= 2.0**128 - 2.0**103:
+        number = math.copysign(math.inf, number)
+    spelled = repr(number) if math.isfinite(number) else f'float("{number}")'
+    if dtype.arithmetic is not dtype:
+        return f"tl.full([], {spelled}, tl.float32).to({triton_type(dtype)})"
+    return f"tl.full([], {spelled}, {triton_type(dtype)})"
+
+
+def _cast(text: str, source: DType, dtype: DType) -> str:
+    """Through the types that C++ goes through."""
+    if F32 not in (source, dtype) and F32 in (source.arithmetic, dtype.arithmetic):
+        text, source = f"{text}.to(tl.float32)", F32
+    if dtype is BOOL:
+        return f"{text} != 0"
+    if source.kind == "float" and dtype.kind == "int" and dtype.bytes < 4:
+        text += ".to(tl.int64)"
+    return f"{text}.to({triton_type(dtype)})"
+
+
+def _is_plain_number(value: Scalar) -> bool:
+    """Whether it means the same as a Python literal beside an operand of its type."""
+    if value.op != "const" or value.dtype is BOOL:
+        return False
+    return 1e-30 < abs(value.number) < 2**31 or repr(value.number) in ("0", "0.0")
+
+
+def operation(value: Scalar, name: Callable[[Scalar], str]) -> str:
+    if value.op == "cast":
+        return _cast(name(value.args[0]), value.args[0].dtype, value.dtype)
+    if value.op in _INFIX:
+        mixed = any(arg.op != "const" for arg in value.args)
+        a, b = (repr(x.number) if mixed and _is_plain_number(x) else name(x) for x in value.args)
+        return f"{a} {_INFIX[value.op]} {b}"
+    names, dtype = list(map(name, value.args)), value.args[-1].dtype
+    for key in (value.op, (value.op, dtype.kind), (value.op, dtype)):
+        if key in _FORMS:
+            return _FORMS[key].format(*names)  # type: ignore[index]
+    return f"libdevice.{value.op}({', '.join(names)})"
+
+
+def combination(reduction: str, a: str, b: str) -> str:
+    forms = {"sum": "{} + {}", "prod": "{} * {}", "amax": _FORMS["maximum"], "amin": _FORMS["minimum"]}
+    return forms[reduction].format(a, b)
+
+
+def across_columns(reduction: str, tile: str, dtype: DType) -> str:
+    if reduction == "sum":
+        return f"tl.sum({tile}, 1, dtype={triton_type(dtype)})[:, None]"
+    combine = {"prod": "multiply", "amax": "maximum", "amin": "minimum"}[reduction]
+    return f"tl.reduce({tile}, 1, prelude.{combine})[:, None]"

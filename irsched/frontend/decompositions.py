@@ -1,0 +1,66 @@
+"""The operators that tracing replaces with simpler ones, which have lowering rules.
+
+They are chosen one by one: torch's whole table rewrites attention wrongly, and turns an update of
+one row into a pass over a whole tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed._functional_collectives  # registers the operators
+from torch import Tensor
+from torch._decomp import get_decompositions
+from torch._ops import OpOverload
+from torch._prims_common import is_contiguous_or_false
+
+_CHOSEN = """
+    native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
+    _fused_rms_norm _fused_rms_norm_backward native_batch_norm_backward
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    embedding_dense_backward native_dropout_backward slice_backward select_backward
+    nll_loss_forward nll_loss_backward mse_loss mse_loss_backward huber_loss huber_loss_backward
+    smooth_l1_loss smooth_l1_loss_backward binary_cross_entropy_with_logits
+    stack logsumexp _safe_softmax nan_to_num xlogy
+    hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward
+    elu elu_backward softplus softplus_backward leaky_relu_backward mish mish_backward glu glu_backward
+"""
+aten, c10d = torch.ops.aten, torch.ops._c10d_functional
+
+
+def _put_under_mask(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Any:
+    """`x[mask] = number` needs no count of the mask, which the host would have to wait for."""
+    mask = indices[0]
+    if len(indices) > 1 or mask is None or mask.dtype != torch.bool or value.dim() or accumulate:
+        return NotImplemented
+    if mask.device != x.device:
+        return NotImplemented
+    spread = mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim()))
+    return aten.copy.default(torch.empty_like(x), torch.where(spread, value, x))
+
+
+def _on_contiguous(op: OpOverload[..., Any]) -> Callable[..., Any]:
+    """These give contiguous results, but torch's tracing may say that they keep the strides."""
+
+    def decomposition(given: Any, *args: Any) -> Any:
+        tensors = given if isinstance(given, list | tuple) else [given]
+        if all(map(is_contiguous_or_false, tensors)):
+            return NotImplemented
+        packed = [x.new_empty(x.shape) for x in tensors]
+        packed = list(map(aten.copy.default, packed, tensors))
+        return op(packed if tensors is given else packed[0], *args)
+
+    return decomposition
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    found = get_decompositions([getattr(aten, name) for name in _CHOSEN.split() if hasattr(aten, name)])
+    table: dict[Any, Callable[..., Any]] = {op: fn for op, fn in found.items() if not op._schema.is_mutable}  # type: ignore[attr-defined]
+    table[aten.index_put.default] = _put_under_mask
+    for op in (c10d.all_reduce, c10d.all_reduce_coalesced, c10d.broadcast):
+        table[op.default] = _on_contiguous(op.default)
+    return table

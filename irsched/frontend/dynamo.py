@@ -1,0 +1,64 @@
+"""The torch.compile backend."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from irsched.frontend.decompositions import decompositions
+from irsched.frontend.fx import import_fx
+from irsched.frontend.symbols import Unsupported
+from irsched.options import Options
+from irsched.program import Program
+from irsched.runtime.inputs import UnfitArguments
+
+Boxed = Callable[[list[Any]], Any]
+
+
+def _compile(name: str, options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
+    try:
+        imported = import_fx(module, name, functional=True)
+        # Saved tensors pass through hooks, so nothing guards their strides.
+        run = Program(imported, options).boxed(imported.device, checks_types=name == "backward")
+    except Unsupported as reason:
+        warnings.warn(f"irsched leaves a graph to PyTorch, because {reason}", stacklevel=1)
+
+        def run(args: list[Any]) -> Any:
+            return fx.Interpreter(module).boxed_run(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: dict[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    settings = Options.of(options or {}, mode)
+    compiled = aot_autograd(
+        fw_compiler=partial(_compile, "forward", settings),
+        bw_compiler=partial(_compile, "backward", settings),
+        inference_compiler=partial(_compile, "inference", settings),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
+
+    def run(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except UnfitArguments:
+            # Dynamo does not guard on how inputs overlap, or on where they start.
+            return module(*args)
+
+    return torch._dynamo.disable(run)  # type: ignore[no-any-return]

@@ -1,0 +1,94 @@
+"""`irsched.lower`: compiles a program ahead of its first call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from irsched.dialects.errors import IRError
+from irsched.dialects.irs import graphs_in, parse
+from irsched.frontend.arguments import Binding
+from irsched.frontend.fx import import_fx
+from irsched.frontend.importer import Imported
+from irsched.frontend.symbols import Unsupported
+from irsched.frontend.tracing import Replay, trace
+from irsched.options import Options
+from irsched.program import Program
+from irsched.runtime.inputs import OverlapCheck, UnfitArguments
+
+
+def _from_text(text: str, file: str, options: Options) -> Program:
+    graphs = graphs_in(parse(text, file))
+    if len(graphs) != 1:
+        raise IRError(f"expected one irs.graph, found {len(graphs)}", file)
+    return Program(Imported(graphs[0], torch.device("cpu")), options, any_device=True)
+
+
+def _traced(source: Callable[..., Any], binding: Binding) -> tuple[Imported, Callable[..., Any]]:
+    function = Replay(source).run if isinstance(source, fx.GraphModule) else source
+    shapes = []
+
+    def flat(*inputs: Tensor) -> list[Any]:
+        results, shape = tree_flatten(function(*binding.arguments(inputs)))
+        shapes.append(shape)
+        return results
+
+    module = trace(flat, [x.detach() for x in binding.examples], source)
+    for node, name in zip(module.graph.find_nodes(op="placeholder"), binding.names, strict=True):
+        node.meta["name"] = name
+    name = getattr(source, "__name__", type(source).__name__)
+    try:
+        imported = import_fx(module, name, functional=False)
+    except Unsupported as reason:
+        raise IRError(f"cannot lower {name}, because {reason}") from None
+    return imported, lambda results: tree_unflatten(results, shapes[0])
+
+
+def lower(source: Any, example_args: Sequence[Any] | None = None, **options: Any) -> Program:
+    """Compiles a function, module, FX graph or exported program, or IR text or a path to it.
+
+    The program takes arguments like the examples, which it leaves unchanged.
+    """
+    settings = Options.of(options)
+    if isinstance(source, str):
+        return _from_text(source, "<text>", settings)
+    if isinstance(source, PathLike):
+        return _from_text(Path(source).read_text(encoding="utf-8-sig"), str(source), settings)
+    if isinstance(source, torch.export.ExportedProgram):
+        return _from_export(source, example_args, settings)
+    if not callable(source):
+        raise TypeError(f"cannot lower a {type(source).__name__}: expected a function, a module, a graph or IR text")
+    if not isinstance(example_args, list | tuple):
+        raise TypeError("example_args must be a tuple of the arguments of one call")
+    return _from_callable(source, tuple(example_args), settings)
+
+
+def _from_export(exported: Any, example_args: Sequence[Any] | None, options: Options) -> Program:
+    args, kwargs = (example_args, {}) if example_args else exported.example_inputs or (None, {})
+    if args is None:
+        raise TypeError("this exported program has no example inputs: pass example_args")
+    module, count = exported.module(check_guards=False), len(args)
+
+    def forward(*given: Any) -> Any:
+        return module(*given[:count], **dict(zip(kwargs, given[count:], strict=True)))
+
+    return _from_callable(forward if kwargs else module, (*args, *kwargs.values()), options)
+
+
+def _from_callable(source: Callable[..., Any], args: tuple[Any, ...], options: Options) -> Program:
+    binding = Binding(source, args, joins=False)
+    imported, unflatten = _traced(source, binding)
+    try:
+        OverlapCheck(imported.graph)([*binding.examples, *imported.bound])
+    except UnfitArguments:
+        binding = Binding(source, args, joins=True)
+        imported, unflatten = _traced(source, binding)
+    program = Program(imported, options)
+    program._flatten, program._unflatten = binding.inputs, unflatten
+    return program

@@ -1,0 +1,67 @@
+"""The options of torch.compile(backend="irsched") and of `irsched.lower`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from irsched.dialects.errors import IRError
+from irsched.passes.editor import GraphPass
+from irsched.passes.estimate_costs import EstimateCosts
+from irsched.passes.pipeline import parse_passes, unknown
+
+_LINK_KEYS = ("latency_us", "bus_gb_per_s")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class Options:
+    link: str | Mapping[str, float] = "nvlink"
+    extra_memory_bytes: int | None = None
+    cuda_graphs: bool = False
+    passes: str = "default"
+
+    @staticmethod
+    def of(given: Mapping[str, Any], mode: str | None = None) -> Options:
+        names = [field.name for field in fields(Options)]
+        for name in given:
+            if name not in names:
+                raise ValueError(unknown("option", str(name), names))
+        if mode not in (None, "default", "reduce-overhead"):
+            raise ValueError(unknown("mode", str(mode), ["default", "reduce-overhead"]))
+        return Options(**{"cuda_graphs": mode == "reduce-overhead", **given})
+
+    def __post_init__(self) -> None:
+        link, extra = self.link, self.extra_memory_bytes
+        figures = isinstance(link, Mapping) and set(link) == set(_LINK_KEYS)
+        if not (all(map(_is_number, link.values())) if figures else isinstance(link, str)):  # type: ignore[union-attr]
+            raise ValueError(f"link is a name, or a dict of {' and '.join(_LINK_KEYS)}: not {link!r}")
+        if extra is not None and not (_is_number(extra) and 0 <= extra < 2**62):
+            raise ValueError(f"extra_memory_bytes is a number of bytes, not {extra!r}")
+        if not isinstance(self.cuda_graphs, bool):
+            raise ValueError(f"cuda_graphs is True or False, not {self.cuda_graphs!r}")
+        if not isinstance(self.passes, str):
+            raise ValueError(f'passes is a string such as "default", not {self.passes!r}')
+        try:
+            EstimateCosts(**self.link_settings()).resolved_link()
+            self.pipeline()
+        except IRError as error:
+            raise ValueError(str(error)) from None
+
+    def link_settings(self) -> dict[str, Any]:
+        return {"link": self.link} if isinstance(self.link, str) else dict(self.link)
+
+    def pipeline(self) -> list[GraphPass]:
+        extra = self.extra_memory_bytes
+        defaults = {
+            **self.link_settings(),
+            "extra_memory_bytes": None if extra is None else int(extra),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+        }
+        return parse_passes(self.passes, defaults)

@@ -1,0 +1,128 @@
+"""Checks that the arguments of a call are what a graph was compiled for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from irsched.dialects.dtypes import BY_TORCH_NAME, DType
+from irsched.dialects.graph import GraphOp
+from irsched.dialects.index import Atom, Index, evaluate
+from irsched.dialects.layout import Layout
+from irsched.dialects.types import IntType, integers_in, is_tensor, layout_of, symbols_in
+from irsched.runtime.evaluator import torch_dtype
+from irsched.runtime.tensors import conform, has_strides
+
+
+class UnfitArguments(ValueError):
+    """Raised before a program has done anything."""
+
+
+def byte_range(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def neighbours(tensors: dict[int, Tensor]) -> Iterator[tuple[int, int]]:
+    """Pairs whose ranges of bytes intersect."""
+    reaching: list[tuple[int, int]] = []
+    for (start, end), n in sorted((byte_range(t), n) for n, t in tensors.items() if t.numel()):
+        reaching = [(other_end, m) for other_end, m in reaching if other_end > start]
+        yield from ((m, n) for _, m in reaching if tensors[m].device == tensors[n].device)
+        reaching.append((end, n))
+
+
+def _layout_in_memory(tensor: Tensor) -> Layout:
+    dtype: DType = BY_TORCH_NAME[str(tensor.dtype).removeprefix("torch.")]
+    shape, strides = (tuple(map(Index.of, x)) for x in (tensor.shape, tensor.stride()))
+    return Layout(dtype, shape, strides, Index.of(tensor.data_ptr() // tensor.itemsize))
+
+
+class OverlapCheck:
+    """An input that a graph overwrites must share no memory with another input."""
+
+    def __init__(self, graph: GraphOp) -> None:
+        self.names = [value.name_hint or f"input {n}" for n, value in enumerate(graph.inputs)]
+        self.tensors = [n for n, value in enumerate(graph.inputs) if is_tensor(value)]
+        self.written = {value.index for value in graph.writable}
+        self.resizable = [n for n in self.tensors if symbols_in(graph.inputs[n].type)]
+        self.passed: set[tuple[object, ...]] = set()
+
+    def __call__(self, args: Sequence[Any]) -> None:
+        key = (
+            *[args[n].data_ptr() for n in self.tensors],
+            *[(args[n].shape, args[n].stride()) for n in self.resizable],
+        )
+        if key in self.passed:
+            return
+        # A storage that was resized to nothing has no address.
+        for m, n in neighbours({n: args[n] for n in self.tensors if args[n].data_ptr()}):
+            if m in self.written or n in self.written:
+                if not _layout_in_memory(args[m]).apart_from(_layout_in_memory(args[n])):
+                    raise UnfitArguments(
+                        f"{self.names[m]} and {self.names[n]} may share memory, and the program overwrites one"
+                    )
+        if len(self.passed) >= 256:
+            self.passed.clear()
+        self.passed.add(key)
+
+
+class TypeCheck:
+    """For callers that Dynamo does not guard. An input that is only read may have any strides."""
+
+    def __init__(self, graph: GraphOp, device: torch.device) -> None:
+        self.inputs, self.device = list(graph.inputs), device
+        self.written = set(graph.writable)
+        binders = graph.binders().items()
+        self.binders = [(s, self.inputs.index(x), at) for s, (x, at) in binders if x in self.inputs]  # type: ignore[arg-type]
+        self.passed: list[object] | None = None
+
+    def __call__(self, args: list[Any]) -> None:
+        key: list[object] = [
+            (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else (type(x), type(x) is int and x)
+            for x in args
+        ]
+        if key != self.passed and self.fit(args):
+            self.passed = key
+
+    def fit(self, args: list[Any]) -> bool:
+        """Copies what has other strides, and says whether nothing had."""
+        if len(args) != len(self.inputs):
+            raise UnfitArguments(f"the program takes {len(self.inputs)} arguments, not {len(args)}")
+        for value, arg in zip(self.inputs, args, strict=True):
+            if is_tensor(value):
+                layout = layout_of(value)
+                wanted = torch_dtype(layout.dtype), layout.rank, torch.device(layout.device or self.device)
+                if not isinstance(arg, Tensor) or (arg.dtype, arg.dim(), arg.device) != wanted or arg.layout != torch.strided:
+                    raise self.refusal(value.index, arg)
+            elif isinstance(value.type, IntType) and not isinstance(arg, int):
+                raise self.refusal(value.index, arg)
+        found = [(*x.shape, *x.stride()) if isinstance(x, Tensor) else (x,) for x in args]
+        symbols: dict[Atom, int] = {symbol: found[n][at] for symbol, n, at in self.binders}
+        for symbol, n, _ in self.binders:
+            if symbols[symbol] < 0 and not symbol.signed:
+                raise self.refusal(n, args[n])
+        unchanged = True
+        for n, value in enumerate(self.inputs):
+            expected = tuple(evaluate(x, symbols.__getitem__) for x in integers_in(value.type))
+            if not is_tensor(value):
+                if expected and expected != found[n]:
+                    raise self.refusal(n, args[n])
+                continue
+            shape, strides = expected[: args[n].dim()], expected[args[n].dim() :]
+            if args[n].shape != shape:
+                raise self.refusal(n, args[n])
+            if not has_strides(args[n], strides):
+                if value in self.written or not layout_of(value).is_injective:
+                    raise self.refusal(n, args[n])
+                args[n], unchanged = conform(args[n], shape, strides), False
+        return unchanged
+
+    def refusal(self, n: int, arg: object) -> UnfitArguments:
+        value = self.inputs[n]
+        wanted = f"{layout_of(value)} on {layout_of(value).device or self.device}" if is_tensor(value) else f"the integer {integers_in(value.type)[0]}"
+        got = f"{arg.dtype}{list(arg.shape)} strides {list(arg.stride())} on {arg.device}" if isinstance(arg, Tensor) else repr(arg)
+        return UnfitArguments(f"argument {n} ({value.name_hint or 'unnamed'}) must be {wanted}, not {got}")
