@@ -239,7 +239,9 @@ class ArgumentsAttr(Data[Arguments]):
         with parser.in_angle_brackets():
             args, kwargs = parse_arguments(parser, slot)
             parser.parse_punctuation("->")
-            return Arguments.split(args, kwargs, parse_tree(parser, lambda: parse_literal(parser)))[0]
+            return Arguments.split(args, kwargs, parse_tree(parser, lambda: parse_literal(parser)))[
+                0
+            ]
 
     def print_parameter(self, printer: Printer) -> None:
         with printer.in_angle_brackets():

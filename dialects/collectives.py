@@ -68,7 +68,9 @@ class Collective(Step):
         wanted, given = {"group": str, "ranks": int, **self.KEYWORDS}, self.settings
         for keyword in (*given, *wanted):
             if keyword not in wanted or not isinstance(given.get(keyword), wanted[keyword]):
-                raise self.fail(f"has a missing, unknown or ill-typed {keyword}; it takes {', '.join(wanted)}")
+                raise self.fail(
+                    f"has a missing, unknown or ill-typed {keyword}; it takes {', '.join(wanted)}"
+                )
         if given["ranks"] < 1 or not 0 <= given.get("peer", 0) < given["ranks"]:
             raise self.fail("needs at least one rank, and a peer among them")
         if given.get("op", "sum") not in REDUCE_OPS:
@@ -129,7 +131,11 @@ class AllToAllOp(Collective):
     COALESCES: ClassVar[bool] = False
 
     def check_sizes(self, out: Layout, source: Layout, ranks: int) -> None:
-        if not out.rank or out.rank != source.rank or any(map(differ, out.shape[1:], source.shape[1:])):
+        if (
+            not out.rank
+            or out.rank != source.rank
+            or any(map(differ, out.shape[1:], source.shape[1:]))
+        ):
             raise self.fail(f"needs rows of one shape, not {source} and {out}")
         for keyword, layout in (("output_splits", out), ("input_splits", source)):
             splits, rows = self.settings.get(keyword), layout.shape[0]

@@ -15,7 +15,15 @@ from xdsl.traits import IsolatedFromAbove, IsTerminator
 from irsched.dialects.arguments import Arguments, ArgumentsAttr, Tree
 from irsched.dialects.index import Integer, Symbol, evaluate
 from irsched.dialects.layout import Layout
-from irsched.dialects.step import ConstantOp, Consumer, EmptyOp, Step, ViewOp, name_value, version_of
+from irsched.dialects.step import (
+    ConstantOp,
+    Consumer,
+    EmptyOp,
+    Step,
+    ViewOp,
+    name_value,
+    version_of,
+)
 from irsched.dialects.types import TensorType, integers_in, layout_of, parse_type, print_type
 
 FORMAT = 1  # of the text

@@ -105,15 +105,23 @@ class Layout:
         order = [loop.axis for loop in nesting(self.addresses) or ()]
         if not self.is_injective or self.is_contiguous:
             return Layout.contiguous(self.dtype, self.shape, self.device)
-        steps = dict(zip(order, contiguous_strides(tuple(self.shape[d] for d in order)), strict=True))
-        return replace(self, strides=tuple(steps.get(d, ONE) for d in range(self.rank)), offset=ZERO)
+        steps = dict(
+            zip(order, contiguous_strides(tuple(self.shape[d] for d in order)), strict=True)
+        )
+        return replace(
+            self, strides=tuple(steps.get(d, ONE) for d in range(self.rank)), offset=ZERO
+        )
 
     def broadcast(self, shape: Sequence[Index]) -> Layout:
         """The same elements seen with `shape`, by torch's broadcasting rules."""
         pairs = list(zip(self.shape, self.strides, strict=True))[max(0, self.rank - len(shape)) :]
         kept = [ZERO if size == ONE else stride for size, stride in pairs]
         strides = (ZERO,) * (len(shape) - len(kept)) + tuple(kept)
-        return self if tuple(shape) == self.shape else replace(self, shape=tuple(shape), strides=strides)
+        return (
+            self
+            if tuple(shape) == self.shape
+            else replace(self, shape=tuple(shape), strides=strides)
+        )
 
     def narrow(self, dim: int, start: Index, length: Index) -> Layout:
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])

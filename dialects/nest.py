@@ -198,7 +198,8 @@ def _splits(nest: Nest) -> Iterator[tuple[Loop, Index, Index]]:
 
 def _in_memory_order(nest: Nest, loops: tuple[Loop, ...]) -> Sequence[Loop]:
     """Outermost first, going by the first access that spans them all."""
-    spanning = [x for x in (*nest.stores, *nest.loads) if x.address.loops >= set(loops)]
+    accesses: list[Access] = [*nest.stores, *nest.loads]
+    spanning = [x for x in accesses if x.address.loops >= set(loops)]
     orders = (nesting(x.address) for x in spanning)
     order = next((order for order in orders if order), loops)
     return [loop for loop in order if loop in loops]

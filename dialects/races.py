@@ -14,11 +14,12 @@ from itertools import combinations
 
 from irsched.dialects.addresses import apart, count, flatten, injective, invert
 from irsched.dialects.index import ZERO, Index, Loop
-from irsched.dialects.nest import Access, Nest, Store
+from irsched.dialects.nest import Access, Nest, Store, runs_along_rows
 from irsched.dialects.ranges import CACHED, ceildiv, mod, substitute
 from irsched.dialects.scalar import Rewrite, Scalar, apply, of_index
 
 MAX_HELD = 16384  # columns that one program can keep in registers
+MIN_RUN = 16  # rows that it needs too, where they are the neighbours in memory
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,8 @@ def _holding(nest: Nest, moved: set[Loop], whole_rows: bool) -> Plan | None:
         nest = nest.regrouped([loop for loop in nest.rows if loop not in moved], columns)
     elif not whole_rows:
         return Plan(nest)
-    size = count(nest.columns).value
-    return Plan(nest, hold=True) if size is not None and size <= MAX_HELD else None
+    size, side_by_side = count(nest.columns).value, MIN_RUN if runs_along_rows(nest) else 1
+    return Plan(nest, hold=True) if size is not None and size * side_by_side <= MAX_HELD else None
 
 
 def _pairing(nest: Nest, partner: dict[Loop, Index]) -> Plan | None:
@@ -116,7 +117,9 @@ def plan(nest: Nest) -> Plan | Race:
     for load, store in hazards:
         if not store.direct:
             return Race(store.buffer, "it loads what it scatters to, and indices may repeat")
-        found = invert(store.address, load.address) if load.dtype.bytes == store.dtype.bytes else None
+        found = (
+            invert(store.address, load.address) if load.dtype.bytes == store.dtype.bytes else None
+        )
         if found is None:
             return Race(store.buffer, "it loads and stores one address in different widths")
         storers.append(found)

@@ -334,7 +334,9 @@ class Step(Consumer):
             print_tree(
                 printer,
                 self.arguments.returns,
-                lambda kept: print_type(printer, next(types)) if kept else printer.print_string("_"),
+                lambda kept: (
+                    print_type(printer, next(types)) if kept else printer.print_string("_")
+                ),
             )
         chains = set(self.chains)
         follows = [t for t in self.after if chains.intersection(getattr(t.owner, "chains", ()))]

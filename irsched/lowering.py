@@ -63,7 +63,7 @@ def lower(source: Any, example_args: Sequence[Any] | None = None, **options: Any
     if isinstance(source, torch.export.ExportedProgram):
         return _from_export(source, example_args, settings)
     if not callable(source):
-        raise TypeError(f"cannot lower a {type(source).__name__}: expected a function, a module, a graph or IR text")
+        raise TypeError(f"cannot lower a {type(source).__name__}: pass a function, a graph or IR")
     if not isinstance(example_args, list | tuple):
         raise TypeError("example_args must be a tuple of the arguments of one call")
     return _from_callable(source, tuple(example_args), settings)

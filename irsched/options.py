@@ -41,7 +41,9 @@ class Options:
         link, extra = self.link, self.extra_memory_bytes
         figures = isinstance(link, Mapping) and set(link) == set(_LINK_KEYS)
         if not (all(map(_is_number, link.values())) if figures else isinstance(link, str)):  # type: ignore[union-attr]
-            raise ValueError(f"link is a name, or a dict of {' and '.join(_LINK_KEYS)}: not {link!r}")
+            raise ValueError(
+                f"link is a name, or a dict of {' and '.join(_LINK_KEYS)}: not {link!r}"
+            )
         if extra is not None and not (_is_number(extra) and 0 <= extra < 2**62):
             raise ValueError(f"extra_memory_bytes is a number of bytes, not {extra!r}")
         if not isinstance(self.cuda_graphs, bool):

@@ -58,7 +58,9 @@ def control_deps(
     flat = tree_leaves(deps)
     for dep in flat:
         if not isinstance(dep, (Tensor, Started, int, float, torch.SymInt, type(None))):
-            raise TypeError(f"a dependency is a tensor or started(tensor), not {type(dep).__name__}")
+            raise TypeError(
+                f"a dependency is a tensor or started(tensor), not {type(dep).__name__}"
+            )
     if not torch.compiler.is_compiling() and get_proxy_mode() is None:
         return fn(*args, **kwargs)
     _enter(

@@ -20,7 +20,7 @@ from irsched.dialects.types import is_tensor, layout_of
 from irsched.dialects.verifier import verify
 from irsched.frontend.importer import Imported
 from irsched.options import Options
-from irsched.passes.report import Report, report_on
+from irsched.passes.report import Report, report_on, schedule_of
 from irsched.runtime.inputs import OverlapCheck, TypeCheck, UnfitArguments
 from irsched.runtime.loader import Run, load
 
@@ -56,6 +56,10 @@ class Program:
     @cached_property
     def report(self) -> Report:
         return report_on(self.graph)
+
+    @cached_property
+    def schedule(self) -> str:
+        return schedule_of(self.graph)
 
     def _dump(self, folder: Path) -> None:
         rank = dist.get_rank() if dist.is_initialized() else 0

@@ -97,7 +97,9 @@ class Editor(Dependencies):
 
     def successors(self, step: Step) -> list[Step]:
         users = [user for result in step.results for user in users_of(result)]
-        return [user for user in dict.fromkeys([*users, *self._bound.get(step, ())]) if user in self]
+        return [
+            user for user in dict.fromkeys([*users, *self._bound.get(step, ())]) if user in self
+        ]
 
     def reaches(self, sources: Iterable[Step], targets: Collection[Step]) -> bool:
         """Whether a source is a target or leads to one. True also if the search is too long."""
@@ -116,7 +118,9 @@ class Editor(Dependencies):
     def add(self, step: Step, near: Step) -> None:
         """Places a step right after `near`. Call `settle` if its edges may disagree."""
         self._serial += 1
-        self.position[self.graph.add(step)] = self.position[near] // _SPACING * _SPACING + self._serial
+        self.position[self.graph.add(step)] = (
+            self.position[near] // _SPACING * _SPACING + self._serial
+        )
         self._note_symbols(step)
 
     def remove(self, step: Step, heirs: Sequence[SSAValue]) -> None:

@@ -93,7 +93,11 @@ class _Elider:
 
     def take_over_source(self, copy: MutateOp) -> None:
         source, chain = version_of(copy.source), _future(copy.results[0])
-        view, whole, storage = layout_of(copy.source), layout_of(copy.destination), _history(source)[0]
+        view, whole, storage = (
+            layout_of(copy.source),
+            layout_of(copy.destination),
+            _history(source)[0],
+        )
         if not view.is_injective:
             raise Refused("the source repeats elements")
         if len(chain) > 1 or is_returned(chain[-1]):
@@ -103,7 +107,9 @@ class _Elider:
             if is_returned(source) or overwriter_of(source):
                 raise Refused(f"the copy is {fate}, and its source lives on")
         if not is_lent(storage):
-            spare = self.graph.estimate(layout_of(source).nbytes) / max(1, self.graph.estimate(whole.nbytes))
+            spare = self.graph.estimate(layout_of(source).nbytes) / max(
+                1, self.graph.estimate(whole.nbytes)
+            )
             if spare > 2 or (is_returned(chain[-1]) and not _fills_storage(copy.source)):
                 raise Refused("it would keep a larger buffer alive")
         writer = overwriter_of(chain[0]) or overwriter_of(source)
@@ -112,7 +118,11 @@ class _Elider:
         self.merge(Relocation(whole, view), chain, {chain[0]: source}, [copy])
 
     def build_in_destination(self, copy: MutateOp) -> None:
-        into, view, whole = version_of(copy.destination), layout_of(copy.destination), layout_of(copy.source)
+        into, view, whole = (
+            version_of(copy.destination),
+            layout_of(copy.destination),
+            layout_of(copy.source),
+        )
         chain = _history(version_of(copy.source))
         if is_lent(chain[0]) or not _fills_storage(copy.source) or not view.is_injective:
             raise Refused("its source is not a whole temporary")
@@ -150,7 +160,9 @@ class _Elider:
     def give_buffer(self, call: CallOp) -> None:
         (args, kwargs), result = call.spelled(), call.fresh[0]
         out = Mut(self.graph.empty(layout_of(result), result.name_hint))
-        new = CallOp.of(args, {**kwargs, "out": out}, target=OUT_VARIANTS[call.target], location=call.location)
+        new = CallOp.of(
+            args, {**kwargs, "out": out}, target=OUT_VARIANTS[call.target], location=call.location
+        )
         new.set_label(call.label)
         result.replace_all_uses_with(new.results[0])
         self.editor.replace([call], new, near=call)
@@ -179,7 +191,9 @@ class _Elider:
         first: Step | None = None,
     ) -> None:
         move = Move(relocation, frozenset(chain), same)
-        users = {user: None for version in chain for user, _ in uses_of(version) if user not in removed}
+        users = {
+            user: None for version in chain for user, _ in uses_of(version) if user not in removed
+        }
         kernels = {user: move.nests(user) for user in users if isinstance(user, KernelOp)}
         others = {user: move.layouts(user) for user in users if not isinstance(user, KernelOp)}
 
@@ -200,7 +214,9 @@ class _Elider:
             order_readers(version)
         self.editor.settle(filter(None, [*joints, *(x for x in users if isinstance(x, Step))]))
         for kernel, nests in kernels.items():
-            rebuilt = KernelOp.running(nests, kernel.values, kernel.target, location=kernel.location)
+            rebuilt = KernelOp.running(
+                nests, kernel.values, kernel.target, location=kernel.location
+            )
             rebuilt.set_label(kernel.label)
             self.editor.replace([kernel], rebuilt, near=kernel)
 

@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import IntegerAttr
 from irsched.dialects.collectives import Collective
 from irsched.dialects.errors import IRError
 from irsched.dialects.graph import GraphOp
+from irsched.dialects.nest import Nest
 from irsched.dialects.ops import CallOp, ItemOp, KernelOp, MutateOp
 from irsched.dialects.step import Step
 from irsched.dialects.types import is_tensor, layout_of
@@ -54,6 +55,14 @@ def cost_of(step: Step) -> int:
     return max(0, cost.value.data) if isinstance(cost, IntegerAttr) else 0
 
 
+def bytes_moved(graph: GraphOp, nest: Nest) -> int:
+    """Several loads of one buffer mostly meet in the cache, so only the largest counts."""
+    loaded: dict[int, int] = {}
+    for load in nest.loads:
+        loaded[load.buffer] = max(loaded.get(load.buffer, 0), graph.estimate(nest.traffic(load)))
+    return sum(loaded.values()) + sum(graph.estimate(nest.traffic(x)) for x in nest.stores)
+
+
 def _call_nanoseconds(graph: GraphOp, step: Step) -> float:
     layouts = [layout_of(value) for value in (*step.values, *step.fresh) if is_tensor(value)]
     if all(layout.device for layout in layouts):
@@ -75,8 +84,7 @@ def nanoseconds(graph: GraphOp, step: Step, link: Link) -> int:
         full = max(sum(graph.estimate(layout_of(x).nbytes) for x in side) for side in sides)
         return link.nanoseconds(step.name.removeprefix("irs."), full, step.settings["ranks"])
     if isinstance(step, KernelOp):
-        moved = sum(graph.estimate(nest.traffic(x)) for nest in step.nests for x in nest.accesses)
-        return LAUNCH_NS + moved // BYTES_PER_NS
+        return LAUNCH_NS + sum(bytes_moved(graph, nest) for nest in step.nests) // BYTES_PER_NS
     if isinstance(step, CallOp | MutateOp):
         return round(_call_nanoseconds(graph, step))
     return READ_BACK_NS if isinstance(step, ItemOp) else 0

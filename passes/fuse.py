@@ -54,7 +54,9 @@ class _Pair:
         self.fusion, self.kernels, self.operands = fusion, (first, second), Operands()
         (self.first,), (self.second,) = map(self.operands.admit, self.kernels)
         buffers = self.operands.buffers
-        self.blank = frozenset(n for n in self.first.written if isinstance(buffers[n].owner, EmptyOp))
+        self.blank = frozenset(
+            n for n in self.first.written if isinstance(buffers[n].owner, EmptyOp)
+        )
 
     @cached_property
     def dead(self) -> frozenset[int]:
@@ -113,9 +115,9 @@ class _Fusion:
             own = starts[step.start] if isinstance(step, WaitOp) else -1
             self.waited[step] = max([own, *map(self.waited.__getitem__, editor.predecessors(step))])
         for step in reversed(steps) if starts else ():
-            own = [self.waited[step]] if step in starts else []
+            limit = [self.waited[step]] if step in starts else []
             later = map(self.allowed.__getitem__, editor.successors(step))
-            self.allowed[step] = min([float("inf"), *own, *later])
+            self.allowed[step] = min([float("inf"), *limit, *later])
 
     def kernels(self) -> Iterator[KernelOp]:
         for step in self.editor.steps():
@@ -134,7 +136,10 @@ class _Fusion:
 
     def choose(self, pair: _Pair, method: Method) -> Nest | None:
         for nest in method(pair):
-            if len(nest.values) > MAX_VALUES or len({x.buffer for x in nest.accesses}) > MAX_BUFFERS:
+            if (
+                len(nest.values) > MAX_VALUES
+                or len({x.buffer for x in nest.accesses}) > MAX_BUFFERS
+            ):
                 self.refusals[pair.kernels] = "the kernel would be too large"
             elif race := find_race([nest]):
                 self.refusals[pair.kernels] = f"the kernel would race, as {race.reason}"
@@ -169,7 +174,9 @@ class _Fusion:
     def vertically(self, method: Method) -> bool:
         changed = False
         for kernel in self.kernels():
-            while new := next(filter(None, (self.merge(x, kernel, method) for x in self.producers(kernel))), None):
+            while new := next(
+                filter(None, (self.merge(x, kernel, method) for x in self.producers(kernel))), None
+            ):
                 kernel, changed = new, True
         return changed
 
@@ -182,7 +189,9 @@ class _Fusion:
                 assert isinstance(first, KernelOp) and isinstance(second, KernelOp)
                 if first in self.editor and second in self.editor:
                     first, second = sorted((first, second), key=self.editor.position.__getitem__)
-                    if self.editor.distance(first, second) <= NEARBY and self.share_much(first, second):
+                    if self.editor.distance(first, second) <= NEARBY and self.share_much(
+                        first, second
+                    ):
                         changed |= self.merge(first, second, _Pair.join) is not None
         return changed
 
@@ -211,7 +220,8 @@ class _Fusion:
             if sum(self.traffic(kernel).values()) > sum(self.traffic(kernel, loads=False).values()):
                 continue
             if editor.reaches(users_of(kernel.token), readers) or not all(
-                isinstance(x, KernelOp) and _is_fusible(x) and self.inlines(kernel, x) for x in readers
+                isinstance(x, KernelOp) and _is_fusible(x) and self.inlines(kernel, x)
+                for x in readers
             ):
                 continue
             for reader in readers[1:]:

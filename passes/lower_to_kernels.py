@@ -24,7 +24,6 @@ from irsched.passes.editor import Editor, GraphPass, order_readers
 from irsched.passes.lowering import RULES
 from irsched.passes.lowering.rule import NUMBER, Declined, Tensor, require
 
-
 _SHORT = {"_to_copy": "cast", "convert_element_type": "cast", "linalg_vector_norm": "norm"}
 
 
@@ -67,7 +66,9 @@ class _Lowering:
             return Tensor(self.buffers.index(version), NUMBER, is_number=True)
         require(is_tensor(value))
         layout = layout_of(value)
-        from_host = layout.device == "cpu" and layout_of(version).span.value == 1 and not layout.rank
+        from_host = (
+            layout.device == "cpu" and layout_of(version).span.value == 1 and not layout.rank
+        )
         require(layout.dtype.kind != "opaque" and layout.numel != ZERO)
         require(not layout.device or (from_host and value not in self.call.written))
         return Tensor(self.buffers.index(version), layout)
@@ -119,7 +120,9 @@ class _Lowering:
 
     def replace(self, nest: Nest, outputs: Sequence[SSAValue], name: str) -> None:
         editor, call = self.editor, self.call
-        kernel = KernelOp.running([nest], self.buffers, _SHORT.get(name, name.strip("_")), call.after, call.location)
+        kernel = KernelOp.running(
+            [nest], self.buffers, _SHORT.get(name, name.strip("_")), call.after, call.location
+        )
         kernel.set_label(call.label)
         results = [kernel.next_versions[output] for output in outputs]
         if call.written and results:

@@ -165,7 +165,9 @@ def _side_by_side(first: Nest, second: Nest) -> Iterator[Nest]:
 
 
 @lru_cache(maxsize=CACHED)
-def joined(first: Nest, second: Nest, blank: frozenset[int], dead: frozenset[int]) -> tuple[Nest, ...]:
+def joined(
+    first: Nest, second: Nest, blank: frozenset[int], dead: frozenset[int]
+) -> tuple[Nest, ...]:
     """The ways to do both in one pass. What `first` stores to the buffers `dead` is left out."""
     found = []
     for both in _side_by_side(first, second):

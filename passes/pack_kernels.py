@@ -19,7 +19,7 @@ from irsched.dialects.races import conflict
 from irsched.dialects.step import Step
 from irsched.passes.combining import Operands, combine
 from irsched.passes.editor import Editor, GraphPass, add_remarks, remarks_on
-from irsched.passes.estimate_costs import LAUNCH_NS, cost_of
+from irsched.passes.estimate_costs import LAUNCH_NS, bytes_moved, cost_of
 from irsched.passes.memory import Footprint
 
 MAX_OPERANDS = 400  # older drivers take 4 KB of parameters
@@ -38,7 +38,9 @@ class _Pack:
 
     def touched_by(self, kernel: KernelOp) -> list[tuple[object, Access]]:
         values = kernel.values
-        return [(self.storages[values[x.buffer]], x) for nest in kernel.nests for x in nest.accesses]
+        return [
+            (self.storages[values[x.buffer]], x) for nest in kernel.nests for x in nest.accesses
+        ]
 
     def accepts(self, kernel: KernelOp) -> bool:
         if self.closed or len(self.kinds | {kernel.target}) > MAX_KINDS:
@@ -75,9 +77,10 @@ def _packs(editor: Editor, run: Sequence[KernelOp], storages: Storages) -> list[
     packs: list[_Pack] = []
     number: dict[Step, int] = {}
     for kernel in run:
-        sizes = (nest.traffic(access) for nest in kernel.nests for access in nest.accesses)
-        alone = sum(map(editor.graph.estimate, sizes)) > MAX_TRAFFIC
-        first = max([0, len(packs) - LOOK_BACK, *(number.get(x, 0) for x in editor.predecessors(kernel))])
+        alone = sum(bytes_moved(editor.graph, nest) for nest in kernel.nests) > MAX_TRAFFIC
+        first = max(
+            [0, len(packs) - LOOK_BACK, *(number.get(x, 0) for x in editor.predecessors(kernel))]
+        )
         open_ones = (n for n in range(first, len(packs)) if not alone and packs[n].accepts(kernel))
         number[kernel] = next(open_ones, len(packs))
         if number[kernel] == len(packs):

@@ -40,7 +40,8 @@ DEFAULT: tuple[type[GraphPass], ...] = (
     PackKernels,  # only neighbours, so the schedule stands
     PlanMemory,  # last, since frees depend on the order
 )
-PASSES: dict[str, type[GraphPass]] = {x.name: x for x in (*DEFAULT, AddControlDeps, Shuffle)}
+_OTHERS: tuple[type[GraphPass], ...] = (AddControlDeps, Shuffle)
+PASSES = {kind.name: kind for kind in DEFAULT + _OTHERS}
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
@@ -62,7 +63,8 @@ def _converted(name: str, values: tuple[Any, ...], wanted: Any) -> Any:
                 return number
     except (ValueError, OverflowError):
         pass
-    raise IRError(f"the option {name} takes one {kind.__name__}, not {', '.join(map(str, values)) or 'nothing'}")
+    given = ", ".join(map(str, values)) or "nothing"
+    raise IRError(f"the option {name} takes one {kind.__name__}, not {given}")
 
 
 def _instances(spec: ArgSpec, defaults: Mapping[str, Any]) -> list[GraphPass]:
@@ -84,5 +86,7 @@ def parse_passes(text: str, defaults: Mapping[str, Any] = {}) -> list[GraphPass]
     try:
         specs = list(parse_pipeline(text))
     except ArgSpecParseError as error:
-        raise IRError(f'cannot read the pipeline "{text}": {error.msg}') from None
+        raise IRError(
+            f'cannot read the pipeline "{text}": {str(error).splitlines()[-1].strip()}'
+        ) from None
     return [instance for spec in specs for instance in _instances(spec, defaults)]

@@ -47,7 +47,10 @@ class Relocation:
         if old.numel == ZERO:
             return replace(old, offset=ZERO)
         moved, (_, position) = self.address(old.addresses, old.dtype.bytes), loops_over(old.shape)
-        strides = [moved.stride(at.atom) if at.atom else k for at, k in zip(position, old.strides, strict=True)]
+        strides = [
+            moved.stride(at.atom) if at.atom else k
+            for at, k in zip(position, old.strides, strict=True)
+        ]
         new = replace(old, strides=tuple(strides), offset=moved.offset)
         if new.addresses != moved:
             raise Refused("no strides describe the elements in the other buffer")
@@ -66,7 +69,9 @@ class Relocation:
         return normalised(
             nest.with_stores(
                 [
-                    replace(s, address=self.address(s.address, s.dtype.bytes)) if s.buffer in buffers else s
+                    replace(s, address=self.address(s.address, s.dtype.bytes))
+                    if s.buffer in buffers
+                    else s
                     for s in stores
                 ]
             )
@@ -112,7 +117,9 @@ class Move:
         before, after, layouts = list(map(version_of, user.values)), self.versions(user), old | new
         for m, n in combinations(old, 2) if user.arguments.written else ():
             written = m in user.arguments.written or n in user.arguments.written
-            joined = after[m] is after[n] and (before[m] is not before[n] or not isinstance(user, CallOp))
+            joined = after[m] is after[n] and (
+                before[m] is not before[n] or not isinstance(user, CallOp)
+            )
             if written and joined and not layouts[m].apart_from(layouts[n]):
                 raise Refused(f"{user.describe()} would overwrite what it reads")
         return new
@@ -124,4 +131,6 @@ def _accepts(user: Consumer, old: Layout, new: Layout, written: bool) -> bool:
     if isinstance(user, Collective):
         return new.is_contiguous
     shift = rescale(new.offset - old.offset, old.dtype.bytes, ALIGNMENT)
-    return new.strides == old.strides and (shift is not None if isinstance(user, CallOp) else new == old)
+    return new.strides == old.strides and (
+        shift is not None if isinstance(user, CallOp) else new == old
+    )

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import PurePath
 
-from irsched.dialects.collectives import Collective
+from irsched.dialects.collectives import Collective, WaitOp
 from irsched.dialects.errors import place
 from irsched.dialects.graph import GraphOp, Storages, is_lent
-from irsched.dialects.ops import CallOp, KernelOp, MutateOp
+from irsched.dialects.ops import CallOp, ControlDepsOp, FreeOp, KernelOp, MutateOp
 from irsched.dialects.step import Step
 from irsched.passes.combining import is_pure_copy
 from irsched.passes.editor import Dependencies, remarks_on
 from irsched.passes.memory import Footprint
-from irsched.passes.timeline import lower_bound, simulate
+from irsched.passes.timeline import Timeline, lower_bound, simulate
 
 
 @dataclass(frozen=True)
@@ -66,3 +67,20 @@ def report_on(graph: GraphOp) -> Report:
             for remark in remarks_on(step)
         ),
     )
+
+
+def schedule_of(graph: GraphOp) -> str:
+    """A line for each step that does something, with the time at which it should begin."""
+    timeline, lines = Timeline(), [f"{'us':>9}  {'step':<44}  source"]
+    for step in graph.steps:
+        began, exposed = timeline.now, timeline.exposed
+        timeline.run(step)
+        what = f"{step.name.removeprefix('irs.')} {step.target}".strip()
+        if isinstance(step, Collective):
+            what = f"start {what}, due at {timeline.ends[step] / 1e3:.1f}"
+        elif isinstance(step, WaitOp):
+            kind, idle = step.start.name.removeprefix("irs."), timeline.exposed - exposed
+            what = f"wait for {kind}, {f'{idle / 1e3:.1f} us exposed' if idle else 'hidden'}"
+        if not isinstance(step, ControlDepsOp | FreeOp):
+            lines.append(f"{began / 1e3:9.1f}  {what:<44}  {PurePath(place(step.location)).name}")
+    return "\n".join(lines)

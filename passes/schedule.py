@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 from xdsl.dialects.builtin import UnitAttr
@@ -95,7 +95,9 @@ def _list_schedule(graph: GraphOp, steps: Sequence[Step], cap: int) -> list[Step
         if not missing[n]:
             release(n)
     while len(order) < len(steps):
-        queues = [arriving] if arriving and arriving[0][0] <= clock.now else [urgent, oldest, arriving]
+        queues = (
+            [arriving] if arriving and arriving[0][0] <= clock.now else [urgent, oldest, arriving]
+        )
         chosen = next(n for n in map(take_from, queues) if n is not None)
         order.append(steps[chosen])
         clock.run(steps[chosen])
@@ -107,23 +109,31 @@ def _list_schedule(graph: GraphOp, steps: Sequence[Step], cap: int) -> list[Step
 
 
 def _sink_waits(graph: GraphOp, steps: Sequence[Step], cap: int) -> list[Step]:
-    """Estimates err, so a wait goes as late as its collective would end if it took twice as long."""
+    """Estimates err, so a wait goes to where its collective would end at half the speed."""
     after, footprint = Dependencies(graph).numbered(steps)[1], Footprint(graph, steps)
     ends, live = simulate(steps).ends, footprint.live
     places: list[float] = list(range(len(steps)))
     for n, step in enumerate(steps):
         if isinstance(step, WaitOp):
             kept = [(x.users[-1], x.size) for x in footprint.used_by[n]]
-            safe, limit, at = ends[step.start] + cost_of(step.start), min(after[n], default=len(steps)), n + 1
+            safe, limit, at = (
+                ends[step.start] + cost_of(step.start),
+                min(after[n], default=len(steps)),
+                n + 1,
+            )
             while at < limit:
                 extra = sum(size for last, size in kept if last < at)
                 computes = not isinstance(steps[at], Collective | WaitOp)
-                if live[at] + extra > cap or (computes and ends[steps[at]] - cost_of(steps[at]) > safe):
+                if live[at] + extra > cap or (
+                    computes and ends[steps[at]] - cost_of(steps[at]) > safe
+                ):
                     break
                 live[at] += extra
                 at += 1
             places[n] = at - 0.5 if at > n + 1 else n
-    return [steps[n] for n in sorted(range(len(steps)), key=places.__getitem__)]
+    moved = sorted(range(len(steps)), key=places.__getitem__)
+    runs = groupby(moved, lambda n: isinstance(steps[n], WaitOp))
+    return [steps[n] for _, run in runs for n in sorted(run)]
 
 
 def _record(graph: GraphOp, steps: Sequence[Step]) -> None:
@@ -132,7 +142,9 @@ def _record(graph: GraphOp, steps: Sequence[Step]) -> None:
     for earlier, later in pairwise(steps):
         communicates = any(isinstance(step, Collective | WaitOp) for step in (earlier, later))
         if communicates and earlier not in dependencies.predecessors(later):
-            edge = graph.add(ControlDepsOp.of(after=[earlier.token], attributes={"plan": UnitAttr()}))
+            edge = graph.add(
+                ControlDepsOp.of(after=[earlier.token], attributes={"plan": UnitAttr()})
+            )
             edge.set_label("plan")
             later.follow([edge.token])
             order.append(edge)

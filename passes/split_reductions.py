@@ -46,7 +46,9 @@ def _split(editor: Editor, kernel: KernelOp, length: int) -> None:
         size = Index.of(length)
 
     def emit(part: Nest) -> KernelOp:
-        new = KernelOp.running([normalised(part)], buffers, kernel.target, kernel.after, kernel.location)
+        new = KernelOp.running(
+            [normalised(part)], buffers, kernel.target, kernel.after, kernel.location
+        )
         new.set_label(kernel.label)
         made.append(new)
         return new

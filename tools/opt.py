@@ -24,14 +24,22 @@ from irsched.dialects.irs import graphs_in, parse, to_text
 from irsched.dialects.verifier import verify
 from irsched.passes.editor import GraphPass
 from irsched.passes.pipeline import DEFAULT, PASSES, parse_passes
-from irsched.passes.report import report_on
-from irsched.tools.shell import command_parser, diagnostic, read_text, run_command, shown, write_text
+from irsched.passes.report import report_on, schedule_of
+from irsched.tools.shell import (
+    command_parser,
+    diagnostic,
+    read_text,
+    run_command,
+    shown,
+    write_text,
+)
 
 SEPARATOR = "// -----"
 _EMITTERS: dict[str, Callable[[GraphOp, str], str]] = {
     "ir": lambda graph, file: to_text(graph, own_file=file),
     "generic": lambda graph, file: to_text(graph, own_file=file, generic=True),
     "python": lambda graph, file: emit(graph).source,
+    "schedule": lambda graph, file: f"{schedule_of(graph)}\n",
     "report": lambda graph, file: f"{report_on(graph)}\n",
 }
 

@@ -77,7 +77,9 @@ def run_command(body: Callable[[], int]) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as error:
-        print(diagnostic(IRError(error.strerror or str(error), error.filename or "")), file=sys.stderr)
+        print(
+            diagnostic(IRError(error.strerror or str(error), error.filename or "")), file=sys.stderr
+        )
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 1

@@ -71,7 +71,9 @@ class _Emitter:
         self.names, self.storages = Names([*_RESERVED, *_RESERVED_LOCALS]), Storages()
         self.variables: dict[object, str] = {}  # for storages, futures, operators and groups
         self.kernels: dict[Signature, TritonKernel] = {}
-        self.setup = ["empty, view, conform = runtime.allocator(device), runtime.view, runtime.conform"]
+        self.setup = [
+            "empty, view, conform = runtime.allocator(device), runtime.view, runtime.conform"
+        ]
         self.lines: list[str] = []
         self.bound: dict[SSAValue, list[tuple[Symbol, int]]] = {}
         for symbol, (value, position) in graph.binders().items():
@@ -100,8 +102,17 @@ class _Emitter:
             self.emit(op)
             if op in dropped and op is not graph.terminator:
                 self.lines.append(f"del {', '.join(dropped[op])}")
-        body = [*self.setup, "", "def run(args):", *(f"    {line}" for line in self.lines), "", "return run"]
-        launcher = "def build(device):\n" + "".join(f"    {line}\n" if line else "\n" for line in body)
+        body = [
+            *self.setup,
+            "",
+            "def run(args):",
+            *(f"    {line}" for line in self.lines),
+            "",
+            "return run",
+        ]
+        launcher = "def build(device):\n" + "".join(
+            f"    {line}\n" if line else "\n" for line in body
+        )
         return Module(tuple(self.kernels.values()), launcher)
 
     def declare(self, value: SSAValue) -> str:
@@ -130,18 +141,23 @@ class _Emitter:
             shape, dtype = text.integers(layout.shape), f"torch.{layout.dtype.torch_name}"
             if isinstance(owner, ConstantOp):
                 elements = text.tree(owner.elements.data.values, str)
-                self.setup.append(f"{name} = runtime.constant({elements}, {shape}, {dtype}, {text.device(layout.device)})")
+                where = text.device(layout.device)
+                self.setup.append(
+                    f"{name} = runtime.constant({elements}, {shape}, {dtype}, {where})"
+                )
             else:
                 assert isinstance(owner, EmptyOp)
-                empty = f"runtime.allocator({text.device(layout.device)})" if layout.device else "empty"
-                self.lines.append(f"{name} = {empty}({shape}, {text.integers(layout.strides)}, {dtype})")
+                empty = (
+                    f"runtime.allocator({text.device(layout.device)})" if layout.device else "empty"
+                )
+                self.lines.append(f"{name} = {empty}({text.geometry(layout)}, {dtype})")
         return self.variables[storage]
 
     def operand(self, value: SSAValue) -> str:
         name = self.variable(value)
         if not is_tensor(value) or (view := layout_of(value)) == layout_of(version_of(value)):
             return name
-        geometry = f"{text.integers(view.shape)}, {text.integers(view.strides)}, {text.integer(view.offset)}"
+        geometry = f"{text.geometry(view)}, {text.integer(view.offset)}"
         if view.dtype is layout_of(version_of(value)).dtype:
             return f"view({name}, {geometry})"
         return f"runtime.view_as({name}, {geometry}, torch.{view.dtype.torch_name})"
@@ -151,7 +167,11 @@ class _Emitter:
         for name, value in kwargs.items():
             plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
             argument = text.tree(value, self.operand)
-            spelled.append(f"{name}={argument}" if plain and name != "__debug__" else f"**{{{name!r}: {argument}}}")
+            spelled.append(
+                f"{name}={argument}"
+                if plain and name != "__debug__"
+                else f"**{{{name!r}: {argument}}}"
+            )
         return ", ".join(spelled)
 
     def statement(self, step: Step, code: str) -> None:
@@ -165,9 +185,13 @@ class _Emitter:
             ItemOp: self.item,
             Collective: self.start,
             WaitOp: self.wait,
-            MutateOp: lambda x: self.statement(x, f"{self.operand(x.destination)}.copy_({self.operand(x.source)})"),
+            MutateOp: lambda x: self.statement(
+                x, f"{self.operand(x.destination)}.copy_({self.operand(x.source)})"
+            ),
             AssertOp: lambda x: self.statement(x, f"runtime.check({self.arguments(*x.spelled())})"),
-            FreeOp: lambda x: self.lines.append(f"del {', '.join(map(self.variable, x.overwritten))}"),
+            FreeOp: lambda x: self.lines.append(
+                f"del {', '.join(map(self.variable, x.overwritten))}"
+            ),
             ReturnOp: self.finish,
         }
         for kind, write in writers.items():
@@ -200,13 +224,15 @@ class _Emitter:
         for value in filter(is_tensor, call.fresh):
             layout, name = layout_of(value), self.variables[value]
             if layout.rank:
-                self.lines.append(f"{name} = conform({name}, {text.integers(layout.shape)}, {text.integers(layout.strides)})")
+                self.lines.append(f"{name} = conform({name}, {text.geometry(layout)})")
 
     def launch(self, kernel: KernelOp) -> None:
         values = kernel.values
         by_value = frozenset(n for n, value in enumerate(values) if passed_by_value(value))
         extents: list[Index] = [count(nest.loops) for nest in kernel.nests]
-        for buffer, dtype in {(x.buffer, x.dtype): 0 for nest in kernel.nests for x in nest.accesses}:
+        for buffer, dtype in {
+            (x.buffer, x.dtype): 0 for nest in kernel.nests for x in nest.accesses
+        }:
             if buffer not in by_value:
                 layout = layout_of(values[buffer])
                 extents.append(layout.span * max(1, layout.dtype.bytes // dtype.bytes))
@@ -239,7 +265,9 @@ class _Emitter:
         settings = start.settings
         group = self.variables[settings.pop("group"), settings.pop("ranks")]
         buffers = [tuple(side) for side in (start.written, start.read) if side]
-        call = f"c10d.{start.name.removeprefix('irs.')}({group}, {self.arguments(buffers, settings)})"
+        call = (
+            f"c10d.{start.name.removeprefix('irs.')}({group}, {self.arguments(buffers, settings)})"
+        )
         self.variables[start] = self.names.fresh(f"{start.label}_work")
         self.statement(start, f"{self.variables[start]} = {call}")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from irsched.dialects.arguments import Device, TorchName, Tree
 from irsched.dialects.index import Atom, FloorDiv, Index, Max, Symbol
+from irsched.dialects.layout import Layout
 
 
 def integer(index: Index) -> str:
@@ -19,7 +20,8 @@ def integer(index: Index) -> str:
         if isinstance(x, Max):
             return f"max({a}, {b})"
         divisor = b if x.operands[1].value else f"max({b}, 1)"
-        return f"({a if a.isalnum() else f'({a})'} {'//' if isinstance(x, FloorDiv) else '%'} {divisor})"
+        dividend = a if a.isalnum() else f"({a})"
+        return f"({dividend} {'//' if isinstance(x, FloorDiv) else '%'} {divisor})"
 
     return index.format(atom)
 
@@ -30,6 +32,10 @@ def tuple_of(items: Sequence[str]) -> str:
 
 def integers(indices: Sequence[Index]) -> str:
     return tuple_of(list(map(integer, indices)))
+
+
+def geometry(layout: Layout) -> str:
+    return f"{integers(layout.shape)}, {integers(layout.strides)}"
 
 
 def device(name: str | None) -> str:
@@ -46,7 +52,11 @@ def tree(value: Tree, other: Callable[[Any], str]) -> str:
         case Device():
             return device(value.name)
         case TorchName():
-            return f"runtime.named({value.name!r})" if not _PLAIN.fullmatch(value.name) else f"torch.{value.name}"
+            return (
+                f"runtime.named({value.name!r})"
+                if not _PLAIN.fullmatch(value.name)
+                else f"torch.{value.name}"
+            )
         case complex():
             return f"complex({tree(value.real, other)}, {tree(value.imag, other)})"
         case float() if not math.isfinite(value):

@@ -6,10 +6,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from irsched.dialects.addresses import count
-from irsched.dialects.index import Index, Loop
-from irsched.dialects.nest import Nest, fastest_loop, normalised, runs_along_rows, unrolled
+from irsched.dialects.dtypes import DType
+from irsched.dialects.index import Index, Loop, Symbol
+from irsched.dialects.nest import (
+    Access,
+    Nest,
+    Store,
+    fastest_loop,
+    normalised,
+    runs_along_rows,
+    unrolled,
+)
 from irsched.dialects.races import Plan, plan
-from irsched.dialects.ranges import ceildiv
+from irsched.dialects.ranges import ceildiv, mod
 from irsched.dialects.scalar import Scalar
 
 MAX_UNROLLED, MAX_UNROLLED_VALUES = 8, 600
@@ -32,6 +41,36 @@ def interpreter_machine(seed: int) -> Machine:
 
 
 @dataclass(frozen=True)
+class Run:
+    """Loads, or stores, of neighbouring elements, which one wide access makes together."""
+
+    buffer: int
+    dtype: DType
+    start: Index
+    lanes: tuple[Access | None, ...]
+
+
+def _runs(nest: Nest) -> tuple[Run, ...]:
+    found: dict[tuple[int, DType, Index, int], dict[tuple[type, int], Access]] = {}
+    for access in nest.accesses:
+        address = access.address
+        step = address.stride(nest.rows[-1]).value
+        plain = all(isinstance(atom, Loop | Symbol) for atom in address.atoms)
+        if plain and step and step in (2, 4, 8) and not getattr(access, "atomic", None):
+            if (lane := mod(address.offset, step).value) is not None:
+                key = (access.buffer, access.dtype, address - lane, step)
+                found.setdefault(key, {})[type(access), lane] = access
+    runs = []
+    for (buffer, dtype, start, step), members in found.items():
+        loads, stores = (tuple(members.get((x, n)) for n in range(step)) for x in (Scalar, Store))
+        # A lane that nothing loads may be read all the same, if it is known to exist.
+        exists = all(stores) or (loads[0] and loads[-1])
+        runs += [Run(buffer, dtype, start, loads)] if exists and any(loads) else []
+        runs += [Run(buffer, dtype, start, stores)] if all(stores) else []
+    return tuple(runs)
+
+
+@dataclass(frozen=True)
 class Tiling:
     """A program has `block` values of the loops `outer`, and `width` of the loops `inner`.
 
@@ -46,6 +85,11 @@ class Tiling:
     block: int
     width: int = 1
     warps: int = 4
+    interleaved: bool = False
+
+    @property
+    def runs(self) -> tuple[Run, ...]:
+        return _runs(self.nest) if self.interleaved else ()
 
     @property
     def inner_blocks(self) -> Index:
@@ -105,8 +149,9 @@ def _pointwise(
     block = min(machine.largest, max(machine.smallest, _at_least(size / machine.programs)))
     if (most := max(map([s.buffer for s in nest.stores].count, nest.written))) > 2:
         block = max(min(block, machine.smallest), 2 * block // _at_least(most))
-    if len(nest.rows) < 2:
-        return Tiling(nest, guard, nest.rows, (), block)
+    interleaved = bool(nest.rows and not guard and _runs(nest))
+    if len(nest.rows) < 2 or interleaved:
+        return Tiling(nest, guard, nest.rows, (), block, interleaved=interleaved)
     *rest, last = nest.rows
     length = estimate(last.extent)
     large = (x.address for x in nest.accesses if last in x.address.loops)

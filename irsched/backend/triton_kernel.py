@@ -9,7 +9,7 @@ from textwrap import indent
 
 from irsched.backend.names import Names
 from irsched.backend.tiling import Machine, Tiling, tile
-from irsched.backend.triton_nest import LOCALS, NestWriter, Pointer, spell_index
+from irsched.backend.triton_nest import INDEX_TYPES, LOCALS, NestWriter, Pointer, spell_index
 from irsched.backend.triton_scalars import pointer_type
 from irsched.dialects.addresses import count
 from irsched.dialects.index import ZERO, Index, Symbol, total
@@ -60,7 +60,11 @@ def _spell(index: Index) -> str:
 
 
 def _function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
-    return f"@triton.jit\ndef {name}({', '.join(parameters)}):\n" + indent("\n".join(lines), "    ") + "\n"
+    return (
+        f"@triton.jit\ndef {name}({', '.join(parameters)}):\n"
+        + indent("\n".join(lines), "    ")
+        + "\n"
+    )
 
 
 @lru_cache(maxsize=CACHED)
@@ -79,7 +83,8 @@ def _rebased(nest: Nest) -> tuple[Nest, dict[Pointer, int]]:
 
 @dataclass(frozen=True)
 class _Member:
-    arguments: tuple[str, ...]
+    rows: Index
+    pointers: tuple[str, ...]
     programs: Index
 
 
@@ -97,51 +102,57 @@ def _choose(bounds: Sequence[Index], branches: Sequence[Sequence[str]]) -> list[
     ]
 
 
-def _dispatch(
-    name: str,
+def _families(
     tilings: Sequence[Tiling],
-    signature: Signature,
     pointers: Mapping[Pointer, str],
     numbers: Mapping[int, str],
+    wide: bool | None,
+) -> list[tuple[list[str], list[_Member]]]:
+    """The different pieces of code, each with the nests that run it."""
+    families: dict[object, tuple[list[str], list[_Member]]] = {}
+    for tiling in tilings:
+        nest, offsets = _rebased(tiling.nest)
+        used, rows = [pointer for pointer in offsets if pointer in pointers], count(tiling.outer)
+        local = {pointer: f"p{n}" for n, pointer in enumerate(used)}
+        lines = NestWriter(replace(tiling, nest=nest), local, numbers, wide, "rows").write()
+        # Members that share code share what Triton may assume about alignment.
+        aligned = [mod(rows, 16).value == 0, *(offsets[pointer] % 16 == 0 for pointer in used)]
+        key = (*lines, *(dtype for _, dtype in used), *aligned, bool(rows.symbols))
+        arguments = [pointers[x] + f" + {offsets[x]}" * bool(offsets[x]) for x in used]
+        member = _Member(rows, tuple(arguments), tiling.programs)
+        families.setdefault(key, (lines, []))[1].append(member)
+    return list(families.values())
+
+
+def _dispatch(
+    name: str,
+    families: Sequence[tuple[list[str], list[_Member]]],
+    shared: Sequence[str],
+    wide: bool | None,
     functions: Names,
 ) -> tuple[list[str], str]:
     """The body of a kernel with several nests, and the functions that it calls."""
-    families: dict[tuple[object, ...], list[_Member]] = {}
-    for tiling in tilings:
-        nest, offsets = _rebased(tiling.nest)
-        used = [pointer for pointer in offsets if pointer in pointers]
-        local = {pointer: f"p{n}" for n, pointer in enumerate(used)}
-        rows = count(tiling.outer)
-        lines = NestWriter(replace(tiling, nest=nest), local, numbers, signature.wide, "rows").write()
-        # Members that share code share what Triton may assume about alignment.
-        aligned = [mod(rows, 16).value == 0, *(offsets[pointer] % 16 == 0 for pointer in used)]
-        key = (tuple(lines), tuple(dtype for _, dtype in used), tuple(aligned), bool(rows.symbols))
-        arguments = [pointers[x] + f" + {offsets[x]}" * bool(offsets[x]) for x in used]
-        families.setdefault(key, []).append(_Member((_spell(rows), *arguments), tiling.programs))
-    shared = [*numbers.values(), *(symbol.name for symbol in signature.symbols)]
-    passed, declared = (shared + [x] * (signature.wide is None) for x in ("WIDE", "WIDE: tl.constexpr"))
+
+    def integer(index: Index) -> str:  # all branches must give one type
+        return _spell(index) if wide is False else f"tl.cast({_spell(index)}, {INDEX_TYPES[wide]})"
+
+    passed, declared = ([*shared, *[x] * (wide is None)] for x in ("WIDE", "WIDE: tl.constexpr"))
     first, starts, branches, helpers = ZERO, [], [], ""
-    for key, members in families.items():
+    for number, (lines, members) in enumerate(families):
         helper = functions.fresh(f"{name}_part")
-        variables = ["rows", *(f"p{n}" for n in range(len(members[0].arguments) - 1))]
-        helpers += _function(helper, ["pid", *variables, *declared], key[0]) + "\n\n"  # type: ignore[arg-type]
+        variables = ["rows", *(f"p{n}" for n in range(len(members[0].pointers)))]
+        helpers += _function(helper, ["pid", *variables, *declared], lines) + "\n\n"
+        # Each family has variables of its own, since their types differ.
+        own = [f"{variable}_{number}" for variable in ("first", *variables)]
         bounds, choices = [], []
         for member in members:
-            values = [_spell(first), *member.arguments]
-            if signature.wide is not False:  # all branches must give one type
-                values[:2] = (f"tl.cast({x}, {'tl.int64' if signature.wide else 'tl.int64 if WIDE else tl.int32'})" for x in values[:2])
+            values = [integer(first), integer(member.rows), *member.pointers]
+            choices.append([f"{x} = {value}" for x, value in zip(own, values, strict=True)])
             bounds.append(first)
-            choices.append(values)
             first += member.programs
         starts.append(bounds[0])
-        if len(members) == 1:
-            branches.append([f"{helper}(pid - ({choices[0][0]}), {', '.join([*choices[0][1:], *passed])})"])
-            continue
-        # Each family has its own variables, since their types differ.
-        own = [f"{variable}_{len(starts)}" for variable in ("first", *variables)]
-        assigned = [[f"{x} = {value}" for x, value in zip(own, values, strict=True)] for values in choices]
-        call = f"{helper}(pid - {own[0]}, {', '.join([*own[1:], *passed])})"
-        branches.append([*_choose(bounds, assigned), call])
+        call = f"{helper}(pid - {', '.join([*own, *passed])})"
+        branches.append([*_choose(bounds, choices), call])
     return _choose(starts, branches), helpers
 
 
@@ -155,9 +166,13 @@ def write_kernel(
 ) -> TritonKernel:
     name, names = functions.fresh(f"{hint}_kernel"), Names(RESERVED)
     pointers = {x: names.fresh(f"{buffer_names[x[0]]}_ptr") for x in signature.pointers}
-    numbers = {buffer: names.fresh(f"{buffer_names[buffer]}_value") for buffer, _ in signature.numbers}
+    numbers = {
+        buffer: names.fresh(f"{buffer_names[buffer]}_value") for buffer, _ in signature.numbers
+    }
     types = {pointers[x]: pointer_type(x[1]) for x in signature.pointers}
-    types |= {numbers[n]: "fp64" if dtype.kind == "float" else "int" for n, dtype in signature.numbers}
+    types |= {
+        numbers[n]: "fp64" if dtype.kind == "float" else "int" for n, dtype in signature.numbers
+    }
     types |= {symbol.name: "int" for symbol in signature.symbols}
     if len(signature.nests) == 1:
         tilings, helpers = [tile(signature.nests[0], machine, estimate)], ""
@@ -167,7 +182,9 @@ def write_kernel(
         if machine.smallest > 1:
             machine = replace(machine, programs=1, smallest=machine.largest)
         tilings = [tile(nest, machine, estimate) for nest in signature.nests]
-        body, helpers = _dispatch(name, tilings, signature, pointers, numbers, functions)
+        families = _families(tilings, pointers, numbers, signature.wide)
+        shared = [*numbers.values(), *(symbol.name for symbol in signature.symbols)]
+        body, helpers = _dispatch(name, families, shared, signature.wide, functions)
     declared = ", ".join(f'{parameter}="{kind}"' for parameter, kind in types.items())
     parameters = [*types, *["WIDE: tl.constexpr"] * (signature.wide is None)]
     source = (

@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from typing import cast
 
 from irsched.backend import triton_scalars as scalars
-from irsched.backend.tiling import Tiling
+from irsched.backend.tiling import Run, Tiling
 from irsched.dialects.addresses import count
 from irsched.dialects.dtypes import BOOL, DType
-from irsched.dialects.index import Atom, FloorDiv, Index, Lookup, Loop, Max, Mod, Symbol, Window
+from irsched.dialects.index import Atom, FloorDiv, Index, Lookup, Loop, Max, Mod, Window
 from irsched.dialects.nest import Access, Store
 from irsched.dialects.ranges import less, mod, nonnegative
 from irsched.dialects.scalar import REDUCTIONS, Scalar, identity, looked_up, walk
 
 Pointer = tuple[int, DType]  # a buffer, seen as elements of one type
+INDEX_TYPES = {True: "tl.int64", False: "tl.int32", None: "tl.int64 if WIDE else tl.int32"}
 LOCALS = ("pid", "rows", "row", "row_ok", "col", "col_ok", "start", "guard", "WIDE", "first")
 
 
@@ -38,21 +39,7 @@ def spell_index(index: Index, other: Callable[[Atom], str], wide: bool = False) 
 
 
 def _grouped(text: str) -> str:
-    return text if text.isalnum() else f"({text})"
-
-
-def _interleaved(accesses: Iterable[Access], loops: Sequence[Loop]) -> list[list[Access]]:
-    """Groups of accesses that together fill a contiguous run, which one wide access can move."""
-    found: dict[object, dict[int, Access]] = {}
-    for access in accesses:
-        address = access.address
-        step = address.stride(loops[-1]).value if loops else None
-        plain = all(isinstance(atom, Loop | Symbol) for atom in address.atoms)
-        if plain and step in (2, 4, 8) and (lane := mod(address.offset, step).value) is not None:
-            key = (access.buffer, access.dtype, address - lane, step)
-            found.setdefault(key, {})[lane] = access
-    full = (lanes for key, lanes in found.items() if len(lanes) == cast(tuple[int], key)[-1])
-    return [[lanes[n] for n in sorted(lanes)] for lanes in full]
+    return text if text.isalnum() or text.isidentifier() else f"({text})"
 
 
 class NestWriter:
@@ -76,12 +63,9 @@ class NestWriter:
         self.row_mask: list[str] = []
         self.column_mask: list[str] = []
         self.loops_columns = bool(self.nest.columns) and tiling.inner_blocks.value != 1
-        simple = not tiling.inner and not tiling.guard
-        loads = [x for x in self.nest.loads if x.buffer not in numbers]
-        groups = _interleaved(loads, tiling.outer) if simple else []
-        self.load_groups = {cast(Scalar, x).key: group for group in groups for x in group}
-        direct = [store for store in self.nest.stores if store.direct]
-        self.store_groups = _interleaved(direct, tiling.outer) if simple else []
+        runs = tiling.runs
+        self.load_runs = {x.key: run for run in runs for x in run.lanes if isinstance(x, Scalar)}
+        self.store_runs = [run for run in runs if isinstance(run.lanes[-1], Store)]
 
     def write(self) -> list[str]:
         nest, guard = self.nest, self.tiling.guard
@@ -124,7 +108,7 @@ class NestWriter:
         spread = not self.nest.columns and tiling.inner_blocks.value != 1
         block = f"pid // {self.index(tiling.inner_blocks, True)}" if spread else "pid"
         lanes = f"tl.arange(0, {tiling.block}){'[:, None]' * bool(tiling.inner)}"
-        self.line(f"row = {block} * {tiling.block} + {lanes}")
+        self.line(f"row = {block}{f' * {tiling.block}' * (tiling.block > 1)} + {lanes}")
         if self.rows or mod(count(tiling.outer), tiling.block).value != 0:
             self.line(f"row_ok = row < {self.rows or self.index(count(tiling.outer))}")
             self.row_mask = ["row_ok"]
@@ -142,12 +126,16 @@ class NestWriter:
     def unflatten(self, flat: str, loops: Sequence[Loop]) -> None:
         for n, loop in enumerate(loops):
             divided = f" // {self.index(count(loops[n + 1 :]), True)}" if loop != loops[-1] else ""
-            self.line(f"{loop.name} = {flat}{divided}{f' % {self.index(loop.extent, True)}' * (n > 0)}")
+            self.line(
+                f"{loop.name} = {flat}{divided}{f' % {self.index(loop.extent, True)}' * (n > 0)}"
+            )
 
     @contextmanager
     def column_loop(self) -> Iterator[None]:
         outside = dict(self.names)
-        self.line(f"for start in range(0, {self.index(count(self.tiling.inner))}, {self.tiling.width}):")
+        self.line(
+            f"for start in range(0, {self.index(count(self.tiling.inner))}, {self.tiling.width}):"
+        )
         self.indent = "    "
         self.place_columns("start + ")
         yield
@@ -167,7 +155,8 @@ class NestWriter:
             with self.column_loop():
                 self.compute(reduction.args[0] for reduction in reductions)
                 for reduction, total in zip(reductions, totals, strict=True):
-                    self.line(f"{total} = {scalars.combination(reduction.op, total, self.term(reduction))}")
+                    combined = scalars.combination(reduction.op, total, self.term(reduction))
+                    self.line(f"{total} = {combined}")
             for x, total in zip(reductions, totals, strict=True):
                 self.names[x.key] = self.fresh(scalars.across_columns(x.op, total, x.dtype))
 
@@ -181,7 +170,9 @@ class NestWriter:
     def term(self, reduction: Scalar) -> str:
         text = self.value(reduction.args[0])
         if self.column_mask:
-            text = f"tl.where(col_ok, {text}, {self.value(identity(reduction.op, reduction.dtype))})"
+            text = (
+                f"tl.where(col_ok, {text}, {self.value(identity(reduction.op, reduction.dtype))})"
+            )
         return text if all(self.axes(reduction.args[0].loops)) else self.whole(text)
 
     def index(self, index: Index, grouped: bool = False, wide: bool = False) -> str:
@@ -194,7 +185,9 @@ class NestWriter:
     def in_range(self, index: Index, extent: Index) -> str:
         text = self.index(index)
         low = [] if nonnegative(index) else [f"({text} >= 0)"]
-        return " & ".join(low + ([] if less(index, extent) else [f"({text} < {self.index(extent)})"]))
+        return " & ".join(
+            low + ([] if less(index, extent) else [f"({text} < {self.index(extent)})"])
+        )
 
     def tile_mask(self, loops: frozenset[Loop]) -> list[str]:
         rows, columns = self.axes(loops)
@@ -209,8 +202,7 @@ class NestWriter:
             live = self.tile_mask(data.loops) + ["guard"] * bool(self.tiling.guard)
             idle = f" | ~{_grouped(' & '.join(live))}" if live else ""
             self.line(f'tl.device_assert({valid}{idle}, "index out of bounds")')
-            kind = {True: "tl.int64", False: "tl.int32", None: "tl.int64 if WIDE else tl.int32"}
-            self.names[atom.key] = self.fresh(f"{value}.to({kind[self.wide]})", "k")
+            self.names[atom.key] = self.fresh(f"{value}.to({INDEX_TYPES[self.wide]})", "k")
             self.names[f"valid {atom.key}"] = valid
         return self.names[atom.key]
 
@@ -230,15 +222,17 @@ class NestWriter:
         for root in roots:
             stack = [root]
             while stack:
-                pending = [x for x in stack[-1].inputs if x.key not in self.names and x.op != "const"]
+                pending = [
+                    x for x in stack[-1].inputs if x.key not in self.names and x.op != "const"
+                ]
                 if pending and stack[-1].key not in self.names:
                     stack += reversed(pending)
                 elif (value := stack.pop()).op != "const":
                     self.value(value)
 
     def value(self, value: Scalar) -> str:
-        if value.key in self.load_groups and value.key not in self.names:
-            self.load_together(self.load_groups[value.key])
+        if value.key in self.load_runs and value.key not in self.names:
+            self.load_together(self.load_runs[value.key])
         if value.key not in self.names:
             self.names[value.key] = self.fresh(self.expression(value))
         return self.names[value.key]
@@ -256,7 +250,11 @@ class NestWriter:
             return scalars.operation(value, self.value)
         if value.buffer in self.numbers:
             number = self.numbers[value.buffer]
-            return f"{number} != 0" if value.dtype is BOOL else f"{number}.to({scalars.triton_type(value.dtype)})"
+            return (
+                f"{number} != 0"
+                if value.dtype is BOOL
+                else f"{number}.to({scalars.triton_type(value.dtype)})"
+            )
         pointer, loops = self.pointer(value), value.address.loops
         mask = self.tile_mask(loops) + self.address_mask(value.address)
         if self.tiling.guard and self.axes(loops) == (True, bool(self.tiling.inner)):
@@ -268,14 +266,15 @@ class NestWriter:
         masked = f", {' & '.join(mask)}, 0" if mask else ""
         return f"tl.load({pointer}{masked}){' != 0' * (dtype is BOOL)}"
 
-    def run_of(self, group: Sequence[Access]) -> tuple[str, list[str]]:
-        pointer = f"({self.pointer(group[0])})[:, None] + tl.arange(0, {len(group)})[None, :]"
+    def lanes_of(self, run: Run) -> tuple[str, list[str]]:
+        start = f"{self.pointers[run.buffer, run.dtype]} + {self.index(run.start, grouped=True)}"
+        pointer = f"({start})[:, None] + tl.arange(0, {len(run.lanes)})[None, :]"
         return pointer, [f"{mask}[:, None]" for mask in self.row_mask]
 
-    def load_together(self, group: Sequence[Access]) -> None:
-        def deal(tile: str, lanes: Sequence[Access]) -> None:
+    def load_together(self, run: Run) -> None:
+        def deal(tile: str, lanes: Sequence[Access | None]) -> None:
             if len(lanes) == 1:
-                self.names[cast(Scalar, lanes[0]).key] = tile
+                self.names |= {x.key: tile for x in lanes if isinstance(x, Scalar)}
                 return
             shape = f"[{self.tiling.block}, {len(lanes) // 2}, 2]"
             pairs = f"tl.reshape({tile}, {shape})" if len(lanes) > 2 else tile
@@ -285,11 +284,12 @@ class NestWriter:
             deal(even, lanes[::2])
             deal(odd, lanes[1::2])
 
-        deal(self.fresh(self.loaded(*self.run_of(group), group[0].dtype)), group)
+        deal(self.fresh(self.loaded(*self.lanes_of(run), run.dtype)), run.lanes)
 
     def joined(self, stores: Sequence[Store]) -> str:
         if len(stores) == 1:
-            return self.whole(self.value(stores[0].value))
+            value = self.value(stores[0].value)
+            return value if stores[0].value.loops else self.whole(value)
         pairs = f"tl.join({self.joined(stores[::2])}, {self.joined(stores[1::2])})"
         shape = f"[{self.tiling.block}, {len(stores)}]"
         return self.fresh(f"tl.reshape({pairs}, {shape})" if len(stores) > 2 else pairs)
@@ -297,11 +297,11 @@ class NestWriter:
     def store(self, stores: Sequence[Store]) -> None:
         self.compute(x for store in stores for x in (*looked_up([store.address]), store.value))
         statements = []
-        for group in cast(list[list[Store]], self.store_groups):
-            pointer, mask = self.run_of(group)
-            statements.append(self.stored(group[0], pointer, self.joined(group), mask))
+        for run in self.store_runs:
+            (pointer, mask), lanes = self.lanes_of(run), cast(Sequence[Store], run.lanes)
+            statements.append(self.stored(lanes[0], pointer, self.joined(lanes), mask))
         for store in stores:
-            if not any(store in group for group in self.store_groups):
+            if not any(store in run.lanes for run in self.store_runs):
                 columns = bool(self.tiling.inner) and (store.per_column or not self.nest.columns)
                 pointer = self.pointer(store)
                 if self.axes(store.address.loops) != (True, columns):
@@ -310,7 +310,9 @@ class NestWriter:
                 mask += ["guard"] * bool(self.tiling.guard)
                 statements.append(self.stored(store, pointer, self.value(store.value), mask))
         if any(load.buffer == store.buffer for load in self.nest.loads for store in stores):
-            self.line("tl.debug_barrier()  # other threads may still be loading what this overwrites")
+            self.line(
+                "tl.debug_barrier()  # other threads may still be loading what this overwrites"
+            )
         for statement in statements:
             self.line(statement)
 

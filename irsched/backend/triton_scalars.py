@@ -15,7 +15,10 @@ _INFIX = {
 }
 # By the operation, or by it and the operands' kind or type. The rest are libdevice's, by name.
 _FORMS: dict[str | tuple[str, object], str] = {
-    **{op: f"prelude.{op}({{}}, {{}})" for op in ("maximum", "minimum", "floor_divide", "remainder")},
+    **{
+        op: f"prelude.{op}({{}}, {{}})"
+        for op in ("maximum", "minimum", "floor_divide", "remainder")
+    },
     "abs": "tl.abs({})",
     "bitwise_not": "~{}",
     "where": "tl.where({}, {}, {})",
@@ -44,7 +47,8 @@ def pointer_type(dtype: DType) -> str:
 def constant(value: Scalar) -> str:
     number, dtype = value.number, value.dtype
     if dtype.kind == "float" and number == 0 and math.copysign(1, number) < 0:
-        return f"tl.full([], {-(2**31)}, tl.int32).to(tl.float32, bitcast=True).to({triton_type(dtype)})"
+        bits = f"tl.full([], {-(2**31)}, tl.int32)"  # tl.full would drop the sign
+        return f"{bits}.to(tl.float32, bitcast=True).to({triton_type(dtype)})"
     if dtype is not F64 and dtype.kind == "float" and abs(number) >= 2.0**128 - 2.0**103:
         number = math.copysign(math.inf, number)
     spelled = repr(number) if math.isfinite(number) else f'float("{number}")'
@@ -81,12 +85,17 @@ def operation(value: Scalar, name: Callable[[Scalar], str]) -> str:
     names, dtype = list(map(name, value.args)), value.args[-1].dtype
     for key in (value.op, (value.op, dtype.kind), (value.op, dtype)):
         if key in _FORMS:
-            return _FORMS[key].format(*names)  # type: ignore[index]
+            return _FORMS[key].format(*names)
     return f"libdevice.{value.op}({', '.join(names)})"
 
 
 def combination(reduction: str, a: str, b: str) -> str:
-    forms = {"sum": "{} + {}", "prod": "{} * {}", "amax": _FORMS["maximum"], "amin": _FORMS["minimum"]}
+    forms = {
+        "sum": "{} + {}",
+        "prod": "{} * {}",
+        "amax": _FORMS["maximum"],
+        "amin": _FORMS["minimum"],
+    }
     return forms[reduction].format(a, b)
 
 

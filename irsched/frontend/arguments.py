@@ -30,12 +30,16 @@ def _joined(tensors: Sequence[Tensor]) -> tuple[Tensor, list[_Place]]:
     """One flat tensor over all the memory of the given ones, and their places in it."""
     first = tensors[0]
     if any(x.untyped_storage().data_ptr() != first.untyped_storage().data_ptr() for x in tensors):
-        raise UnfitArguments("arguments that overlapped when the program was lowered must do so now")
+        raise UnfitArguments(
+            "arguments that overlapped when the program was lowered must do so now"
+        )
     starts, ends = zip(*map(byte_range, tensors), strict=True)
     dtype = min((x.dtype for x in tensors), key=lambda dtype: dtype.itemsize)
     widest = max(x.itemsize for x in tensors)
     low = min(starts) // widest * widest
-    size, offset = ((x - y) // dtype.itemsize for x, y in ((max(ends), low), (low, first.data_ptr())))
+    size, offset = (
+        (x - y) // dtype.itemsize for x, y in ((max(ends), low), (low, first.data_ptr()))
+    )
     places = [_Place(x.dtype, tuple(x.shape), x.stride(), x.data_ptr() - low) for x in tensors]
     return view_as(first, (size,), (1,), offset, dtype), places
 
@@ -60,7 +64,9 @@ class Binding:
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], joins: bool) -> None:
         leaves, self.structure = tree_flatten(args)
-        self.is_flat = len(leaves) == len(args) and all(a is b for a, b in zip(leaves, args, strict=True))
+        self.is_flat = len(leaves) == len(args) and all(
+            a is b for a, b in zip(leaves, args, strict=True)
+        )
         tensors = {n: x for n, x in enumerate(leaves) if isinstance(x, Tensor)}
         self.fixed = {n: x for n, x in enumerate(leaves) if n not in tensors}
         groups = {n: [n] for n in tensors}
@@ -79,11 +85,18 @@ class Binding:
         if len(leaves) != self.structure.num_leaves or structure not in (None, self.structure):
             raise UnfitArguments("the arguments differ in number or nesting from the examples")
         for n, wanted in self.fixed.items():
-            if leaves[n] is not wanted and (type(leaves[n]), repr(leaves[n])) != (type(wanted), repr(wanted)):
-                raise UnfitArguments(f"argument {n} was compiled in as {wanted!r}, not {leaves[n]!r}")
+            if leaves[n] is not wanted and (type(leaves[n]), repr(leaves[n])) != (
+                type(wanted),
+                repr(wanted),
+            ):
+                raise UnfitArguments(
+                    f"argument {n} was compiled in as {wanted!r}, not {leaves[n]!r}"
+                )
         inputs = []
         for group, places in zip(self.groups, self.places, strict=True):
-            whole, found = _joined([leaves[n] for n in group]) if places else (leaves[group[0]], places)
+            whole, found = (
+                _joined([leaves[n] for n in group]) if places else (leaves[group[0]], places)
+            )
             if found != places:
                 raise UnfitArguments("the arguments overlap in another way than the examples did")
             inputs.append(whole)
@@ -92,5 +105,7 @@ class Binding:
     def arguments(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
         leaves = dict(self.fixed)
         for group, places, whole in zip(self.groups, self.places, inputs, strict=True):
-            leaves |= zip(group, [_placed(whole, x) for x in places] if places else [whole], strict=True)
+            leaves |= zip(
+                group, [_placed(whole, x) for x in places] if places else [whole], strict=True
+            )
         return tuple(tree_unflatten([leaves[n] for n in sorted(leaves)], self.structure))

@@ -64,7 +64,9 @@ class Builder:
     def argument(self, type: Attribute, name: str) -> Any:
         value = self.graph.block.insert_arg(type, len(self.graph.inputs))
         name_value(value, name)
-        return Ref(Storage(value, value.index), type.data) if isinstance(type, TensorType) else value
+        return (
+            Ref(Storage(value, value.index), type.data) if isinstance(type, TensorType) else value
+        )
 
     def empty(self, layout: Layout) -> Ref:
         return Ref(Storage(self.graph.empty(layout, self.label)), layout)
@@ -98,7 +100,9 @@ class Builder:
         after = [*self.scopes, *(token for storage in used for token in storage.arrival)]
         for storage in written:
             for reader in storage.readers:
-                after.append((self.wait(reader) if isinstance(reader, Collective) else reader).token)
+                after.append(
+                    (self.wait(reader) if isinstance(reader, Collective) else reader).token
+                )
 
         def operand(leaf: Any) -> Any:
             if isinstance(leaf, Write):
@@ -129,7 +133,9 @@ class Builder:
         self.writable.update(storage.input for storage in written if storage.input is not None)
         if isinstance(step, Collective):
             self.in_flight[step] = written
-            self.last_send_or_recv = step if isinstance(step, PointToPoint) else self.last_send_or_recv
+            self.last_send_or_recv = (
+                step if isinstance(step, PointToPoint) else self.last_send_or_recv
+            )
             for storage in written:
                 storage.filler = step
         else:
@@ -140,7 +146,11 @@ class Builder:
     def wait(self, start: Collective) -> WaitOp:
         if start in self.in_flight:
             # A peer may be unable to go on until a later send or recv of ours has started.
-            needed = self.chains["collective"] if isinstance(start, PointToPoint) else self.last_send_or_recv
+            needed = (
+                self.chains["collective"]
+                if isinstance(start, PointToPoint)
+                else self.last_send_or_recv
+            )
             after = [needed.token] if needed and needed is not start else []
             wait = WaitOp.of([start.future], after=[*self.scopes, *after], location=self.location)
             self.graph.add(wait).set_label(f"{start.label}_wait")

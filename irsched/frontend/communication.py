@@ -100,19 +100,27 @@ def _broadcast(importer: Importer, op: Operation) -> Any:
     return _start(importer, op, irs.BroadcastOp, _updated(importer, op), peer=op.bound()["src"])
 
 
-@handles(_C10D, "all_gather_into_tensor all_gather_into_tensor_coalesced all_gather_into_tensor_out")
+@handles(
+    _C10D, "all_gather_into_tensor all_gather_into_tensor_coalesced all_gather_into_tensor_out"
+)
 def _all_gather(importer: Importer, op: Operation) -> Any:
-    return _start(importer, op, irs.AllGatherOp, _new_outputs(importer, op), list(leaves(op.args[0])))
+    return _start(
+        importer, op, irs.AllGatherOp, _new_outputs(importer, op), list(leaves(op.args[0]))
+    )
 
 
 @handles(_C10D, "reduce_scatter_tensor reduce_scatter_tensor_coalesced reduce_scatter_tensor_out")
 def _reduce_scatter(importer: Importer, op: Operation) -> Any:
-    return _start(importer, op, irs.ReduceScatterOp, _new_outputs(importer, op), list(leaves(op.args[0])))
+    return _start(
+        importer, op, irs.ReduceScatterOp, _new_outputs(importer, op), list(leaves(op.args[0]))
+    )
 
 
 @handles(_C10D, "all_to_all_single")
 def _all_to_all(importer: Importer, op: Operation) -> Any:
-    splits = {f"{side}_splits": op.bound()[f"{side}_split_sizes"] or None for side in ("output", "input")}
+    splits = {
+        f"{side}_splits": op.bound()[f"{side}_split_sizes"] or None for side in ("output", "input")
+    }
     return _start(importer, op, irs.AllToAllOp, _new_outputs(importer, op), [op.args[0]], **splits)
 
 
@@ -125,7 +133,12 @@ def _recv(importer: Importer, op: Operation) -> Any:
 @handles(_C10D, "isend")
 def _send(importer: Importer, op: Operation) -> Ref:
     (tensor, peer, tag, name), group = op.args, _group(importer, op)
-    settings = {"peer": dist.get_group_rank(group, peer), "tag": tag, "group": name, "ranks": group.size()}
+    settings = {
+        "peer": dist.get_group_rank(group, peer),
+        "tag": tag,
+        "group": name,
+        "ranks": group.size(),
+    }
     start = importer.builder.step(irs.SendOp, [_contiguous(importer, tensor)], settings)
     return replace(importer.builder.empty(importer.symbols.layout(op.fake)), unwaited=start)
 

@@ -26,12 +26,15 @@ _CHOSEN = """
     smooth_l1_loss smooth_l1_loss_backward binary_cross_entropy_with_logits
     stack logsumexp _safe_softmax nan_to_num xlogy
     hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward
-    elu elu_backward softplus softplus_backward leaky_relu_backward mish mish_backward glu glu_backward
+    elu elu_backward softplus softplus_backward leaky_relu_backward mish mish_backward
+    glu glu_backward
 """
 aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 
 
-def _put_under_mask(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Any:
+def _put_under_mask(
+    x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False
+) -> Any:
     """`x[mask] = number` needs no count of the mask, which the host would have to wait for."""
     mask = indices[0]
     if len(indices) > 1 or mask is None or mask.dtype != torch.bool or value.dim() or accumulate:
@@ -58,8 +61,9 @@ def _on_contiguous(op: OpOverload[..., Any]) -> Callable[..., Any]:
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    found = get_decompositions([getattr(aten, name) for name in _CHOSEN.split() if hasattr(aten, name)])
-    table: dict[Any, Callable[..., Any]] = {op: fn for op, fn in found.items() if not op._schema.is_mutable}  # type: ignore[attr-defined]
+    chosen = [getattr(aten, name) for name in _CHOSEN.split() if hasattr(aten, name)]
+    found: dict[Any, Callable[..., Any]] = get_decompositions(chosen)
+    table = {op: fn for op, fn in found.items() if not op._schema.is_mutable}
     table[aten.index_put.default] = _put_under_mask
     for op in (c10d.all_reduce, c10d.all_reduce_coalesced, c10d.broadcast):
         table[op.default] = _on_contiguous(op.default)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from irsched.frontend.decompositions import decompositions
@@ -22,7 +24,18 @@ from irsched.runtime.inputs import UnfitArguments
 Boxed = Callable[[list[Any]], Any]
 
 
-def _compile(name: str, options: Options, module: fx.GraphModule, inputs: Sequence[Any]) -> Boxed:
+def _user_names(module: fx.GraphModule) -> list[str]:
+    """Dynamo spells `self.fc.weight` as `l_self_modules_fc_parameters_weight_`."""
+    noise = re.compile(r"^[lg]_(self_)?|(modules|parameters|buffers)_|_$", re.IGNORECASE)
+    return [noise.sub("", node.name) for node in module.graph.find_nodes(op="placeholder")]
+
+
+def _compile(
+    name: str, options: Options, names: Sequence[str], module: fx.GraphModule, inputs: Sequence[Any]
+) -> Boxed:
+    for node in module.graph.find_nodes(op="placeholder"):
+        if (source := node.meta.get("desc")) and isinstance(source, PlainAOTInput):
+            node.meta["name"] = names[source.idx] if source.idx < len(names) else node.name
     try:
         imported = import_fx(module, name, functional=True)
         # Saved tensors pass through hooks, so nothing guards their strides.
@@ -44,11 +57,11 @@ def backend(
     options: dict[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    settings = Options.of(options or {}, mode)
+    settings, names = Options.of(options or {}, mode), _user_names(module)
     compiled = aot_autograd(
-        fw_compiler=partial(_compile, "forward", settings),
-        bw_compiler=partial(_compile, "backward", settings),
-        inference_compiler=partial(_compile, "inference", settings),
+        fw_compiler=partial(_compile, "forward", settings, names),
+        bw_compiler=partial(_compile, "backward", settings, names),
+        inference_compiler=partial(_compile, "inference", settings, names),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,

@@ -61,10 +61,14 @@ def call_opaque(importer: Importer, op: Operation) -> Any:
     inner = [name_of(target) for x in template for target in _operators_in(x)]
     communicates = any("c10d" in name or "_dtensor" in name for name in inner)
     effects = [*op.effects, "random", *["collective"] * communicates]
-    function = importer.bind(_opaque(op.target, template, slots, spec), name_of(op.target).partition(".")[2])
+    function = importer.bind(
+        _opaque(op.target, template, slots, spec), name_of(op.target).partition(".")[2]
+    )
     fakes, shape = tree_flatten(op.fake)
     operands = [function, *(flat[slot] for slot in slots)]
-    results = importer.invoke("python.call", operands, {}, fakes if op.fake is not None else None, effects)
+    results = importer.invoke(
+        "python.call", operands, {}, fakes if op.fake is not None else None, effects
+    )
     return tree_unflatten(results, shape) if op.fake is not None else None
 
 
@@ -87,10 +91,16 @@ def _with_effects(importer: Importer, op: Operation) -> Any:
 
 
 def _own_copy(importer: Importer, ref: Ref | None, fake: Tensor | None) -> Ref | None:
-    return importer.builder.clone(ref, importer.symbols.layout(fake)) if ref and fake is not None else None
+    return (
+        importer.builder.clone(ref, importer.symbols.layout(fake))
+        if ref and fake is not None
+        else None
+    )
 
 
-def _call_in_place(importer: Importer, op: Operation, kwargs: dict[str, Any], updated: list[Any]) -> Any:
+def _call_in_place(
+    importer: Importer, op: Operation, kwargs: dict[str, Any], updated: list[Any]
+) -> Any:
     """Calls the operator that auto_functionalized wraps. Gives its results, then `updated`."""
     target, count = op.args[0], max(1, len(op.args[0]._schema.returns))
     fakes = [*op.fake, *[None] * count][:count]
@@ -101,7 +111,9 @@ def _call_in_place(importer: Importer, op: Operation, kwargs: dict[str, Any], up
         for name, value in kwargs.items()
     }
     effects = importer.effects_of(inner, writes=True)
-    result = importer.invoke(str(target), (), marked, tuple(fakes) if count > 1 else fakes[0], effects)
+    result = importer.invoke(
+        str(target), (), marked, tuple(fakes) if count > 1 else fakes[0], effects
+    )
     return [*(result if count > 1 else [result]), *updated]
 
 
@@ -123,7 +135,9 @@ def _auto_functionalized_v2(importer: Importer, op: Operation) -> Any:
         return call_opaque(importer, op)
     fake_kwargs = dict(op.fake_kwargs)
     fakes = fake_kwargs.pop("_all_bases")
-    bases = [_own_copy(importer, *pair) for pair in zip(op.kwargs["_all_bases"], fakes, strict=True)]
+    bases = [
+        _own_copy(importer, *pair) for pair in zip(op.kwargs["_all_bases"], fakes, strict=True)
+    ]
     views = read_view_information_from_args(*get_mutable_args(op.args[0]), fake_kwargs, fakes)
 
     def regenerated(info: Any) -> Ref | None:
@@ -135,12 +149,17 @@ def _auto_functionalized_v2(importer: Importer, op: Operation) -> Any:
     return _call_in_place(importer, op, kwargs, bases)
 
 
-def _launch_user_kernel(importer: Importer, op: Operation, written: Collection[str]) -> dict[str, Any]:
+def _launch_user_kernel(
+    importer: Importer, op: Operation, written: Collection[str]
+) -> dict[str, Any]:
     settings = {name: value for name, value in op.kwargs.items() if name != "tensors_to_clone"}
     settings["kwargs"] = {
-        name: Write(value) if name in written else value for name, value in op.kwargs["kwargs"].items()
+        name: Write(value) if name in written else value
+        for name, value in op.kwargs["kwargs"].items()
     }
-    call_opaque(importer, replace(op, target=triton_kernel_wrapper_mutation, kwargs=settings, fake=None))
+    call_opaque(
+        importer, replace(op, target=triton_kernel_wrapper_mutation, kwargs=settings, fake=None)
+    )
     return {name: op.kwargs["kwargs"][name] for name in written}
 
 
@@ -149,7 +168,9 @@ def _user_kernel(importer: Importer, op: Operation) -> Any:
     arguments, written = dict(op.kwargs["kwargs"]), op.kwargs["tensors_to_clone"]
     for name in written:
         arguments[name] = _own_copy(importer, arguments[name], op.fake_kwargs["kwargs"][name])
-    return _launch_user_kernel(importer, replace(op, kwargs=op.kwargs | {"kwargs": arguments}), written)
+    return _launch_user_kernel(
+        importer, replace(op, kwargs=op.kwargs | {"kwargs": arguments}), written
+    )
 
 
 @handles("higher_order", "triton_kernel_wrapper_mutation")

@@ -85,15 +85,21 @@ def fake_of(node: fx.Node) -> Any:
     if "val" in node.meta or node.op != "call_function":
         return node.meta.get("val")
     # Some higher-order ops have none of their own, but the parts taken from them do.
-    parts = {x.args[1]: fake_of(x) for x in node.users if x.target is operator.getitem}
-    return [parts.get(n) for n in range(max(parts) + 1)] if parts else None  # type: ignore[type-var, operator]
+    parts: dict[Any, Any] = {
+        x.args[1]: fake_of(x) for x in node.users if x.target is operator.getitem
+    }
+    return [parts.get(n) for n in range(max(parts) + 1)] if parts else None
 
 
 class Importer:
     def __init__(self, module: fx.GraphModule, name: str, functional: bool) -> None:
         """In a `functional` graph only the final copies write to anything."""
         fakes = tree_leaves([node.meta.get("val") for node in module.graph.nodes])
-        devices = [x.device for x in fakes if isinstance(x, Tensor) and x.device.type not in ("cpu", "meta")]
+        devices = [
+            x.device
+            for x in fakes
+            if isinstance(x, Tensor) and x.device.type not in ("cpu", "meta")
+        ]
         self.module, self.functional, self.builder = module, functional, Builder(name)
         self.symbols = Symbols(devices[0] if devices else torch.device("cpu"))
         self.result = Imported(self.builder.graph, self.symbols.device)
@@ -112,7 +118,10 @@ class Importer:
             if self.symbols.attempt(integer) is None:
                 self.symbols.bind_number(integer, "s")
         self.symbols.bind_sizes(fakes, "s")
-        inputs = [self.argument(fake, node.meta.get("name", node.name)) for fake, node in zip(fakes, nodes, strict=True)]
+        inputs = [
+            self.argument(fake, node.meta.get("name", node.name))
+            for fake, node in zip(fakes, nodes, strict=True)
+        ]
         outputs = self.inline(self.module, inputs)
         outputs = self.literals(outputs if isinstance(outputs, list | tuple) else [outputs])
         self.builder.finish([*outputs, *self.hidden], self.symbols.hints)
@@ -132,7 +141,9 @@ class Importer:
         if id(value) not in self.bound_values:
             self.result.bound.append(value)
             self.input_fakes.append(fake)
-            self.bound_values[id(value)] = self.argument(value if isinstance(value, Tensor) else None, name)
+            self.bound_values[id(value)] = self.argument(
+                value if isinstance(value, Tensor) else None, name
+            )
         return self.bound_values[id(value)]
 
     def attribute(self, module: fx.GraphModule, node: fx.Node) -> Any:
@@ -140,7 +151,12 @@ class Importer:
         if not isinstance(value, Tensor):
             return value
         literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
-        if literal and value.numel() <= MAX_INLINE_CONSTANT and value.is_contiguous() and not value.is_meta:
+        if (
+            literal
+            and value.numel() <= MAX_INLINE_CONSTANT
+            and value.is_contiguous()
+            and not value.is_meta
+        ):
             return self.builder.constant(value.flatten().tolist(), self.symbols.layout(value))
         return self.bind(value, node.name, value)
 
@@ -163,8 +179,12 @@ class Importer:
                 return args[0]
             elif node.op == "call_function":
                 self.locate(node)
-                fake_args, fake_kwargs = fx.node.map_arg((node.args, node.kwargs), fakes.__getitem__)
-                operation = Operation(node.target, args, dict(kwargs), fake_args, dict(fake_kwargs), fakes[node])  # type: ignore[arg-type]
+                fake_args, fake_kwargs = fx.node.map_arg(
+                    (node.args, node.kwargs), fakes.__getitem__
+                )
+                operation = Operation(
+                    node.target, args, dict(kwargs), fake_args, dict(fake_kwargs), fakes[node]
+                )
                 values[node] = self.apply(operation)
             else:
                 raise Unsupported(f"it has a {node.op} node")
@@ -178,7 +198,11 @@ class Importer:
 
     def apply(self, op: Operation) -> Any:
         name = name_of(op.target)
-        family = name.partition("_foreach_")[0] + "_foreach" if "._foreach_" in name else name.partition(".")[0]
+        family = (
+            name.partition("_foreach_")[0] + "_foreach"
+            if "._foreach_" in name
+            else name.partition(".")[0]
+        )
         handler = HANDLERS.get(name) or HANDLERS.get(f"{family}.*")
         result = handler(self, op) if handler else NotImplemented
         return self.call(op) if result is NotImplemented else result
@@ -198,7 +222,9 @@ class Importer:
 
     def view(self, base: Ref, base_fake: Tensor, fake: Tensor) -> Ref:
         """`fake` lies in the storage of `base` as it lies in that of `base_fake`."""
-        shift = fake.storage_offset() * fake.itemsize - base_fake.storage_offset() * base_fake.itemsize
+        shift = (
+            fake.storage_offset() * fake.itemsize - base_fake.storage_offset() * base_fake.itemsize
+        )
         start = base.layout.offset * base_fake.itemsize + self.symbols.stride(shift)
         if (offset := rescale(start, 1, fake.itemsize)) is None:
             raise Unsupported("it views a tensor as wider elements from the middle of one")
@@ -212,7 +238,12 @@ class Importer:
         return None if fake is None else OBJECT
 
     def invoke(
-        self, target: str, args: Tree, kwargs: dict[str, Tree], fake: Any, effects: Iterable[str] = ()
+        self,
+        target: str,
+        args: Tree,
+        kwargs: dict[str, Tree],
+        fake: Any,
+        effects: Iterable[str] = (),
     ) -> Any:
         """A call whose results are all new."""
         self.symbols.bind_sizes(leaves(fake), "u")
@@ -220,7 +251,8 @@ class Importer:
         returns = map_leaves(self.result_type, fake)
         results = self.builder.call(target, self.literals(args), keywords, returns, effects)
         return map_leaves(
-            lambda x: x.type.data if isinstance(x, SSAValue) and isinstance(x.type, IntType) else x, results
+            lambda x: x.type.data if isinstance(x, SSAValue) and isinstance(x.type, IntType) else x,
+            results,
         )
 
     def effects_of(self, op: Operation, writes: bool) -> list[str]:
@@ -241,8 +273,13 @@ class Importer:
         written = {x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write}
         if name in _BATCH_NORMS and op.bound()["training"]:
             written |= {"running_mean", "running_var"}
-        given, given_fakes = (list(leaves([a, list(k.values())])) for a, k in ((op.args, op.kwargs), (op.fake_args, op.fake_kwargs)))
-        tensors = [pair for pair in zip(given, given_fakes, strict=True) if isinstance(pair[0], Ref)]
+        given, given_fakes = (
+            list(leaves([a, list(k.values())]))
+            for a, k in ((op.args, op.kwargs), (op.fake_args, op.fake_kwargs))
+        )
+        tensors = [
+            pair for pair in zip(given, given_fakes, strict=True) if isinstance(pair[0], Ref)
+        ]
 
         def alias(fake: Any) -> Ref | None:
             if not isinstance(fake, Tensor) or fake.layout != torch.strided:
@@ -260,11 +297,21 @@ class Importer:
             return map_leaves(lambda fake: self.view(*tensors[0], fake), op.fake)
         aliases = map_leaves(alias, op.fake)
         for ref in filter(None, leaves(aliases)) if written else ():
-            if not any(ref.storage is x.storage and ref.layout.same_elements(x.layout) for x, _ in tensors):
+            if not any(
+                ref.storage is x.storage and ref.layout.same_elements(x.layout) for x, _ in tensors
+            ):
                 raise Unsupported(f"{op.target} changes the shape of its argument")
         found = iter(list(leaves(aliases)))
         new = map_leaves(lambda fake: None if next(found) else fake, op.fake)
         args = [marked(x.name, value) for x, value in zip(schema.arguments, op.args, strict=False)]
         kwargs = {key: marked(key, value) for key, value in op.kwargs.items()}
-        results = iter(list(leaves(self.invoke(str(op.target), args, kwargs, new, self.effects_of(op, bool(written))))))
+        results = iter(
+            list(
+                leaves(
+                    self.invoke(
+                        str(op.target), args, kwargs, new, self.effects_of(op, bool(written))
+                    )
+                )
+            )
+        )
         return map_leaves(lambda ref: (next(results), ref)[ref is not None], aliases)

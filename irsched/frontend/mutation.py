@@ -46,7 +46,7 @@ def _view_in_place(importer: Importer, op: Operation) -> Ref:
 
 
 def _within_storage(importer: Importer, base: Ref, view: Layout, absolute: bool) -> Ref:
-    """as_strided may reach any part of a storage, but the graph knows only what its owner covers."""
+    """as_strided may reach any part of a storage. The graph knows only what its owner covers."""
     owner, estimate = layout_of(base.storage.version), importer.builder.graph.estimate
     importer.builder.graph.declare((), importer.symbols.hints)
     beyond = estimate(view.span) * view.dtype.bytes > estimate(owner.span) * owner.dtype.bytes
@@ -146,13 +146,19 @@ def _part(name: str, whole: Layout, shape: tuple[Index, ...], a: dict[str, Any])
     strides = list(whole.strides)
     if name == "diagonal_scatter":
         first, second = a["dim1"] % whole.rank, a["dim2"] % whole.rank
-        offset = a["offset"] * strides[second] if a["offset"] >= 0 else -a["offset"] * strides[first]
-        strides = [k for d, k in enumerate(strides) if d not in (first, second)] + [strides[first] + strides[second]]
+        offset = (
+            a["offset"] * strides[second] if a["offset"] >= 0 else -a["offset"] * strides[first]
+        )
+        strides = [k for d, k in enumerate(strides) if d not in (first, second)] + [
+            strides[first] + strides[second]
+        ]
         return replace(whole, shape=shape, strides=tuple(strides), offset=offset)
     dim = a["dim"] % whole.rank
     start = _from_start(a["start" if name == "slice_scatter" else "index"], whole.shape[dim])
     strides[dim : dim + 1] = [strides[dim] * a["step"]] if name == "slice_scatter" else []
-    return start and replace(whole, shape=shape, strides=tuple(strides), offset=start * whole.strides[dim])
+    if start is None:
+        return None
+    return replace(whole, shape=shape, strides=tuple(strides), offset=start * whole.strides[dim])
 
 
 @handles("aten", "slice_scatter select_scatter diagonal_scatter")
@@ -207,7 +213,9 @@ def _accumulate_product(importer: Importer, op: Operation) -> Any:
     return NotImplemented
 
 
-@handles("aten", "bernoulli uniform normal_functional exponential cauchy log_normal geometric random")
+@handles(
+    "aten", "bernoulli uniform normal_functional exponential cauchy log_normal geometric random"
+)
 def _random_fill(importer: Importer, op: Operation) -> Any:
     layout = importer.symbols.layout(op.fake)
     reads_self = op.target is torch.ops.aten.bernoulli.default
@@ -228,17 +236,20 @@ def _foreach(importer: Importer, op: Operation) -> Any:
     named = op.bound()
     if name not in RULES or "out" in named or isinstance(named.get("scalars"), Ref):
         return NotImplemented
-    keywords = {key: named.pop(key) for key in ("alpha", "dtype") if key in named}
+    keywords: dict[str, Any] = {key: named.pop(key) for key in ("alpha", "dtype") if key in named}
     if name in ("addcmul", "addcdiv"):
         keywords["value"] = named.popitem()[1]
     lists = [value for value in named.values() if isinstance(value, list | tuple)]
     results = []
     for n in range(len(lists[0])):
         args, values = (
-            [x[n] if isinstance(x, list | tuple) else x for x in given.values()] for given in (named, keywords)
+            [x[n] if isinstance(x, list | tuple) else x for x in given.values()]
+            for given in (named, keywords)
         )
         if name == "copy":
-            into = args[0] if in_place else importer.builder.empty(importer.symbols.layout(op.fake[n]))
+            into = (
+                args[0] if in_place else importer.builder.empty(importer.symbols.layout(op.fake[n]))
+            )
             importer.builder.copy(into, args[1])
             results.append(into)
             continue

@@ -28,7 +28,9 @@ _NAMES = {function: name for name, function in ON_NUMBERS.items()}
 
 
 def _mentioned(importer: Importer, args: Any) -> frozenset[Symbol]:
-    found = (x.symbols if isinstance(x, Index) else importer.mentions.get(x, ()) for x in leaves(args))
+    found = (
+        x.symbols if isinstance(x, Index) else importer.mentions.get(x, ()) for x in leaves(args)
+    )
     return frozenset().union(*found)
 
 
@@ -46,7 +48,9 @@ def _python(importer: Importer, op: Operation) -> Any:
             return _BY_POSITIVE[name](*args)
         if name in ("sym_max", "sym_min"):
             return maximum(*args) if name == "sym_max" else -maximum(-args[0], -args[1])
-    result = importer.invoke(f"python.{name}", op.args, {}, op.fake if op.fake is not None else True)
+    result = importer.invoke(
+        f"python.{name}", op.args, {}, op.fake if op.fake is not None else True
+    )
     if isinstance(result, SSAValue):
         importer.mentions[result] = _mentioned(importer, op.args)
     return result
@@ -73,7 +77,9 @@ def _item(importer: Importer, op: Operation) -> Any:
 @handles("aten", "_assert_scalar")
 def _assert(importer: Importer, op: Operation) -> None:
     condition, message = op.args
-    check = importer.builder.step(AssertOp, [condition if isinstance(condition, SSAValue) else bool(condition), message])
+    check = importer.builder.step(
+        AssertOp, [condition if isinstance(condition, SSAValue) else bool(condition), message]
+    )
     for symbol in _mentioned(importer, [condition]):
         importer.builder.assertions.setdefault(symbol, []).append(check.token)
 

@@ -70,13 +70,23 @@ class Symbols:
         args = [self.convert(arg) for arg in expr.args]
         if name in ("Add", "Mul", "Identity"):
             return total(args) if name == "Add" else product(args)
-        if name in ("Pow", "PowByNatural") and args[1].value is not None and 0 <= args[1].value <= 8:
+        if (
+            name in ("Pow", "PowByNatural")
+            and args[1].value is not None
+            and 0 <= args[1].value <= 8
+        ):
             return product([args[0]] * args[1].value)
         if name in ("Max", "Min"):
             return reduce(maximum, args) if name == "Max" else -reduce(maximum, (-x for x in args))
-        divisions = {"FloorDiv": floordiv, "CleanDiv": floordiv, "CeilDiv": ceildiv, "Mod": mod, "PythonMod": mod}
+        divisions = {
+            "FloorDiv": floordiv,
+            "CleanDiv": floordiv,
+            "CeilDiv": ceildiv,
+            "Mod": mod,
+            "PythonMod": mod,
+        }
         if name in divisions and nonnegative(args[1]):
-            return divisions[name](*args)  # type: ignore[operator, no-any-return]
+            return divisions[name](*args)
         raise Unsupported(f"the size {expr} cannot be computed from the graph's inputs")
 
     def stride(self, value: SymInt | int) -> Index:

@@ -35,7 +35,7 @@ def _traceable(function: Callable[..., Any], args: Any, kwargs: Any) -> _Done | 
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     named, (first, second, *_) = bound.arguments, bound.arguments.values()
-    group = named["group"] or dist.group.WORLD
+    group: Any = named["group"] or dist.group.WORLD
     name, ranks, op = group.group_name, group.size(), named.get("op")
     reduction = funcol.REDUCE_OP_TO_STR[op] if op is not None else None
     if function is dist.all_reduce:
@@ -57,7 +57,10 @@ def _traceable(function: Callable[..., Any], args: Any, kwargs: Any) -> _Done | 
 
 
 _NAMES = "all_reduce broadcast all_to_all_single all_gather_into_tensor reduce_scatter_tensor"
-_TRACEABLE = {getattr(dist, name, None) for name in f"{_NAMES} all_gather_single reduce_scatter_single".split()}
+_TRACEABLE = {
+    getattr(dist, name, None)
+    for name in f"{_NAMES} all_gather_single reduce_scatter_single".split()
+}
 
 
 class _Watcher(TorchFunctionMode):
@@ -72,7 +75,9 @@ class _Watcher(TorchFunctionMode):
         while frame and LIBRARY.search(frame.f_code.co_filename):
             frame = frame.f_back
         if frame:
-            fx_traceback.set_stack_trace([f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'])
+            fx_traceback.set_stack_trace(
+                [f'File "{frame.f_code.co_filename}", line {frame.f_lineno}']
+            )
         if inspect.isfunction(func) and func in _TRACEABLE:
             return _traceable(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
@@ -110,7 +115,9 @@ class Replay(fx.Interpreter):
 def _state_kept(function: object) -> Iterator[None]:
     """A program cannot rebind a module's attributes, and tracing must not leave fakes in them."""
     modules = list(function.modules()) if isinstance(function, torch.nn.Module) else []
-    tables = [table for x in modules for table in (x._parameters, x._buffers, vars(x))]
+    tables: list[dict[str, Any]] = [
+        table for x in modules for table in (x._parameters, x._buffers, vars(x))
+    ]
     saved = [dict(table) for table in tables]
     try:
         yield
@@ -123,7 +130,9 @@ def _state_kept(function: object) -> Iterator[None]:
                 table.update({name: old[name]} if name in old else {})
             rebound += names
     if rebound:
-        raise IRError(f"forward assigns to self.{rebound[0]}: update it in place, or use torch.compile")
+        raise IRError(
+            f"forward assigns to self.{rebound[0]}: update it in place, or use torch.compile"
+        )
 
 
 def trace(function: Callable[..., Any], args: Sequence[Any], owner: object) -> fx.GraphModule:
@@ -134,9 +143,11 @@ def trace(function: Callable[..., Any], args: Sequence[Any], owner: object) -> f
             return function(*inputs)
 
     with torch.no_grad(), fx_traceback.preserve_node_meta(), _state_kept(owner):
-        tracer = make_fx(watched, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True)
+        tracer = make_fx(
+            watched, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True
+        )
         module: fx.GraphModule = tracer(*args)
-    shape_env = torch._guards.detect_fake_mode([x.meta.get("val") for x in module.graph.nodes])
-    if (shape_env := shape_env and shape_env.shape_env) and shape_env.deferred_runtime_asserts:
-        insert_deferred_runtime_asserts(module, shape_env, "lower")
+    mode = torch._guards.detect_fake_mode([x.meta.get("val") for x in module.graph.nodes])
+    if mode and mode.shape_env and mode.shape_env.deferred_runtime_asserts:
+        insert_deferred_runtime_asserts(module, mode.shape_env, "lower")
     return module

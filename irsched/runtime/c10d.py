@@ -63,7 +63,9 @@ def reduce_scatter(group: Group, outputs: Buffers, inputs: Buffers, op: str) -> 
 def _checked(side: str, splits: Sequence[int] | None, buffer: Tensor, ranks: int) -> Sequence[int]:
     rows = buffer.shape[0]
     if splits is None and rows % ranks:
-        raise RuntimeError(f"all_to_all cannot cut its {side}'s {rows} rows into {ranks} equal parts")
+        raise RuntimeError(
+            f"all_to_all cannot cut its {side}'s {rows} rows into {ranks} equal parts"
+        )
     if splits is not None and (sum(splits) != rows or min(splits) < 0):
         raise RuntimeError(f"all_to_all has the {side} splits {splits} for {rows} rows")
     return splits or []

@@ -13,7 +13,17 @@ from torch import Tensor
 
 from irsched.backend.triton_kernel import Signature
 from irsched.dialects.dtypes import DType
-from irsched.dialects.index import Atom, FloorDiv, Index, Lookup, Loop, Max, Symbol, Window, evaluate
+from irsched.dialects.index import (
+    Atom,
+    FloorDiv,
+    Index,
+    Lookup,
+    Loop,
+    Max,
+    Symbol,
+    Window,
+    evaluate,
+)
 from irsched.dialects.nest import Access, Nest, Store
 from irsched.dialects.scalar import REDUCTIONS, Scalar, identity, looked_up
 from irsched.runtime.tensors import view_as
@@ -24,7 +34,13 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 class _Evaluation:
-    def __init__(self, nest: Nest, buffers: Mapping[int, Any], symbols: Mapping[Atom, int], device: torch.device) -> None:
+    def __init__(
+        self,
+        nest: Nest,
+        buffers: Mapping[int, Any],
+        symbols: Mapping[Atom, int],
+        device: torch.device,
+    ) -> None:
         self.nest, self.buffers, self.symbols, self.device = nest, buffers, symbols, device
         self.extents = {loop: max(0, self.number(loop.extent)) for loop in nest.loops}
         self.values: dict[str, Tensor] = {}
@@ -47,7 +63,7 @@ class _Evaluation:
         if isinstance(atom, Lookup):
             found, extent = self.values[atom.data.key].long(), self.number(atom.extent)
             if (outside := found[(found < 0) | (found >= extent)]).numel():
-                raise IndexError(f"an index is out of bounds for a dimension of size {extent}: {outside[0].item()}")
+                raise IndexError(f"index out of bounds for size {extent}: {outside[0].item()}")
             return found
         a, b = map(self.index, atom.operands)
         if isinstance(atom, Window):
@@ -86,7 +102,9 @@ class _Evaluation:
         flat, address = self.elements(load), self.index(load.address)
         if not flat.numel():
             return torch.ones_like(address, dtype=dtype)
-        windows = [self.inside(*x.operands) for x in load.address.nested_atoms if isinstance(x, Window)]
+        windows = [
+            self.inside(*x.operands) for x in load.address.nested_atoms if isinstance(x, Window)
+        ]
         if not windows:
             return flat[address]
         # Lanes that are masked off give 1, which is safe to divide by.
@@ -102,7 +120,9 @@ class _Evaluation:
         if not term.numel():
             return self.full(identity(value.op, value.dtype).number, term.dtype)
         flat = term.flatten(len(self.nest.rows))
-        return cast(Tensor, getattr(flat, value.op)(-1).to(term.dtype).view(self.shape(value.loops)))
+        return cast(
+            Tensor, getattr(flat, value.op)(-1).to(term.dtype).view(self.shape(value.loops))
+        )
 
     def compute(self, value: Scalar) -> Tensor:
         args, dtype = [self.values[arg.key] for arg in value.args], torch_dtype(value.dtype)
@@ -154,7 +174,9 @@ def evaluated(signature: Signature) -> Callable[..., None]:
 
     def launch(programs: int, *arguments: Any) -> None:
         buffers = dict(zip(operands, arguments, strict=False))
-        symbols: dict[Atom, int] = dict(zip(signature.symbols, arguments[len(operands) :], strict=False))
+        symbols: dict[Atom, int] = dict(
+            zip(signature.symbols, arguments[len(operands) :], strict=False)
+        )
         for nest in signature.nests:
             _Evaluation(nest, buffers, symbols, arguments[0].device).run()
 

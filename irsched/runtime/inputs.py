@@ -63,7 +63,7 @@ class OverlapCheck:
             if m in self.written or n in self.written:
                 if not _layout_in_memory(args[m]).apart_from(_layout_in_memory(args[n])):
                     raise UnfitArguments(
-                        f"{self.names[m]} and {self.names[n]} may share memory, and the program overwrites one"
+                        f"{self.names[m]} and {self.names[n]} may overlap, and one is overwritten"
                     )
         if len(self.passed) >= 256:
             self.passed.clear()
@@ -82,7 +82,9 @@ class TypeCheck:
 
     def __call__(self, args: list[Any]) -> None:
         key: list[object] = [
-            (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else (type(x), type(x) is int and x)
+            (x.shape, x.stride(), x.dtype, x.device)
+            if isinstance(x, Tensor)
+            else (type(x), type(x) is int and x)
             for x in args
         ]
         if key != self.passed and self.fit(args):
@@ -95,8 +97,16 @@ class TypeCheck:
         for value, arg in zip(self.inputs, args, strict=True):
             if is_tensor(value):
                 layout = layout_of(value)
-                wanted = torch_dtype(layout.dtype), layout.rank, torch.device(layout.device or self.device)
-                if not isinstance(arg, Tensor) or (arg.dtype, arg.dim(), arg.device) != wanted or arg.layout != torch.strided:
+                wanted = (
+                    torch_dtype(layout.dtype),
+                    layout.rank,
+                    torch.device(layout.device or self.device),
+                )
+                if (
+                    not isinstance(arg, Tensor)
+                    or (arg.dtype, arg.dim(), arg.device) != wanted
+                    or arg.layout != torch.strided
+                ):
                     raise self.refusal(value.index, arg)
             elif isinstance(value.type, IntType) and not isinstance(arg, int):
                 raise self.refusal(value.index, arg)
@@ -123,6 +133,16 @@ class TypeCheck:
 
     def refusal(self, n: int, arg: object) -> UnfitArguments:
         value = self.inputs[n]
-        wanted = f"{layout_of(value)} on {layout_of(value).device or self.device}" if is_tensor(value) else f"the integer {integers_in(value.type)[0]}"
-        got = f"{arg.dtype}{list(arg.shape)} strides {list(arg.stride())} on {arg.device}" if isinstance(arg, Tensor) else repr(arg)
-        return UnfitArguments(f"argument {n} ({value.name_hint or 'unnamed'}) must be {wanted}, not {got}")
+        wanted = (
+            f"{layout_of(value)} on {layout_of(value).device or self.device}"
+            if is_tensor(value)
+            else f"the integer {integers_in(value.type)[0]}"
+        )
+        got = (
+            f"{arg.dtype}{list(arg.shape)} strides {list(arg.stride())} on {arg.device}"
+            if isinstance(arg, Tensor)
+            else repr(arg)
+        )
+        return UnfitArguments(
+            f"argument {n} ({value.name_hint or 'unnamed'}) must be {wanted}, not {got}"
+        )

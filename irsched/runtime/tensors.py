@@ -28,8 +28,12 @@ def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], Ten
 def view_as(base: Tensor, sizes: Sizes, strides: Sizes, offset: int, dtype: torch.dtype) -> Tensor:
     start, misaligned = divmod(int(base.storage_offset()) * base.itemsize, dtype.itemsize)
     if misaligned:
-        raise RuntimeError(f"a tensor that starts {misaligned} bytes into a {dtype} is viewed as one")
-    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start + offset, sizes, strides)
+        raise RuntimeError(
+            f"a tensor that starts {misaligned} bytes into a {dtype} is viewed as one"
+        )
+    return base.new_empty(0, dtype=dtype).set_(
+        base.untyped_storage(), start + offset, sizes, strides
+    )
 
 
 def has_strides(tensor: Tensor, strides: Sizes) -> bool:

@@ -9,7 +9,16 @@ from typing import Any
 
 from irsched.dialects.dtypes import BOOL, F32, F64, I32, I64, DType
 from irsched.dialects.nest import Nest
-from irsched.dialects.scalar import OPERATIONS, REDUCTIONS, Scalar, apply, cast, const, of_index, where
+from irsched.dialects.scalar import (
+    OPERATIONS,
+    REDUCTIONS,
+    Scalar,
+    apply,
+    cast,
+    const,
+    of_index,
+    where,
+)
 from irsched.passes.lowering.rule import (
     Function,
     Position,
@@ -192,7 +201,9 @@ pointwise("sigmoid_backward", _FLOATS)(lambda grad, y: grad * (1 - y) * y)
 pointwise("tanh_backward", _FLOATS)(lambda grad, y: grad * (1 - y * y))
 pointwise("threshold_backward")(lambda g, x, limit: where(apply("le", x, limit), number(0, g), g))
 pointwise("isnan", _ANY, predicate=True)(lambda x: apply("ne", x, x))
-pointwise("isinf", _FLOATS, predicate=True)(lambda x: apply("eq", apply("abs", x), number(math.inf, x)))
+pointwise("isinf", _FLOATS, predicate=True)(
+    lambda x: apply("eq", apply("abs", x), number(math.inf, x))
+)
 
 
 def _logical(name: str, out: Tensor, *operands: Tensor) -> Nest:
@@ -208,7 +219,9 @@ for _name in ("not", "and", "or", "xor"):
 def _where(out: Tensor, condition: Tensor, a: Any, b: Any) -> Nest:
     return filled(
         out,
-        lambda at: where(element(condition, at, BOOL), *(element(x, at, out.dtype) for x in (a, b))),
+        lambda at: where(
+            element(condition, at, BOOL), *(element(x, at, out.dtype) for x in (a, b))
+        ),
     )
 
 
@@ -218,7 +231,9 @@ def _masked_fill(out: Tensor, x: Tensor, mask: Tensor, value: Any) -> Nest:
 
 
 @rule("_to_copy convert_element_type scalar_tensor")
-def convert(out: Tensor, x: Any, *dtype: Any, pin_memory: bool | None = None, **placement: Any) -> Nest:
+def convert(
+    out: Tensor, x: Any, *dtype: Any, pin_memory: bool | None = None, **placement: Any
+) -> Nest:
     require(not pin_memory)
     return filled(out, lambda at: element(x, at, out.dtype))
 

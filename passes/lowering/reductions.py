@@ -55,7 +55,9 @@ class Rows:
         return Nest(self.rows, self.columns, list(map(self.store, outs, values)))
 
 
-def _plain(op: str, out: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False, **dtype: Any) -> Nest:
+def _plain(
+    op: str, out: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False, **dtype: Any
+) -> Nest:
     rows = Rows(x, dim)
     return rows.nest(out, rows.reduce(op, rows.value(out.dtype)))
 
@@ -110,7 +112,13 @@ for _name in ("max", "min"):
 
 
 def _spread(
-    root: bool, out: Outputs, x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
+    root: bool,
+    out: Outputs,
+    x: Tensor,
+    dim: Dims = None,
+    *,
+    correction: Any = None,
+    keepdim: bool = False,
 ) -> Nest:
     require(x.dtype.kind == "float" and not isinstance(dim, bool))
     rows = Rows(x, dim)
@@ -146,7 +154,9 @@ def _softmax(log: bool, out: Tensor, x: Tensor, dim: int, half_to_float: bool) -
     return rows.nest(out, shifted - apply("log", total) if log else power / total)
 
 
-def _softmax_backward(log: bool, out: Tensor, grad: Tensor, y: Tensor, dim: int, dtype: Any) -> Nest:
+def _softmax_backward(
+    log: bool, out: Tensor, grad: Tensor, y: Tensor, dim: int, dtype: Any
+) -> Nest:
     require(y.dtype.kind == "float")
     rows = Rows(grad, dim)
     g, result = rows.value(y.dtype), rows.value(y.dtype, y)
