@@ -128,7 +128,7 @@ class Editor(Dependencies):
         for user in users_of(step.token):
             user.set_after(new for t in user.after for new in (heirs if t is step.token else [t]))
         del self.position[step]
-        step.detach()
+        self.graph.block.detach_op(step)
         step.drop_all_references()
 
     def replace(self, old: Sequence[Step], new: Step, near: Step) -> None:

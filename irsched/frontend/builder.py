@@ -162,7 +162,7 @@ class Builder:
         """Torch often waits at once. A later wait inside control_deps says where it belongs."""
         waited, wait = start not in self.in_flight, self.wait(start)
         if waited and self.scopes and not any(result.uses for result in wait.results):
-            wait.detach()
+            self.graph.block.detach_op(wait)
             self.graph.add(wait).follow(self.scopes)
 
     def call(
