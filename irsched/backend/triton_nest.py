@@ -123,12 +123,11 @@ class NestWriter:
             self.column_mask = ["col_ok"]
         self.unflatten("col", tiling.inner)
 
-    def unflatten(self, flat: str, loops: Sequence[Loop]) -> None:
+    def unflatten(self, flat: str, loops: Sequence[Loop], suffix: str = "") -> None:
         for n, loop in enumerate(loops):
             divided = f" // {self.index(count(loops[n + 1 :]), True)}" if loop != loops[-1] else ""
-            self.line(
-                f"{loop.name} = {flat}{divided}{f' % {self.index(loop.extent, True)}' * (n > 0)}"
-            )
+            wrapped = f" % {self.index(loop.extent, True)}" if n else ""
+            self.line(f"{loop.name}{suffix} = {flat}{divided}{wrapped}")
 
     @contextmanager
     def column_loop(self) -> Iterator[None]:
@@ -267,17 +266,24 @@ class NestWriter:
         return f"tl.load({pointer}{masked}){' != 0' * (dtype is BOOL)}"
 
     def lanes_of(self, run: Run) -> tuple[str, list[str]]:
-        start = f"{self.pointers[run.buffer, run.dtype]} + {self.index(run.start, grouped=True)}"
-        pointer = f"({start})[:, None] + tl.arange(0, {len(run.lanes)})[None, :]"
-        return pointer, [f"{mask}[:, None]" for mask in self.row_mask]
+        """Flat, with the last loop counting lanes, so that Triton sees how far it is contiguous."""
+        lanes, (*outer, last), suffix = len(run.lanes), self.tiling.outer, f"_by{len(run.lanes)}"
+        if suffix not in self.names:
+            size, self.names[suffix] = self.tiling.block * lanes, suffix
+            self.line(f"row{suffix} = pid * {size} + tl.arange(0, {size})")
+            self.unflatten(f"row{suffix}", [*outer, Loop(last.axis, last.extent * lanes)], suffix)
+        address = run.start - last.index * (lanes - 1)
+        offset = spell_index(address, lambda atom: atom.name + suffix * isinstance(atom, Loop))
+        rows = self.rows or self.index(count(self.tiling.outer), grouped=True)
+        mask = [f"row{suffix} < {lanes} * {rows}" for _ in self.row_mask]
+        return f"{self.pointers[run.buffer, run.dtype]} + {_grouped(offset)}", mask
 
     def load_together(self, run: Run) -> None:
         def deal(tile: str, lanes: Sequence[Access | None]) -> None:
             if len(lanes) == 1:
                 self.names |= {x.key: tile for x in lanes if isinstance(x, Scalar)}
                 return
-            shape = f"[{self.tiling.block}, {len(lanes) // 2}, 2]"
-            pairs = f"tl.reshape({tile}, {shape})" if len(lanes) > 2 else tile
+            pairs = f"tl.reshape({tile}, [{self.tiling.block * len(lanes) // 2}, 2])"
             even, odd = f"v{self.serial + 1}", f"v{self.serial + 2}"
             self.serial += 2
             self.line(f"{even}, {odd} = tl.split({pairs})")
@@ -291,8 +297,7 @@ class NestWriter:
             value = self.value(stores[0].value)
             return value if stores[0].value.loops else self.whole(value)
         pairs = f"tl.join({self.joined(stores[::2])}, {self.joined(stores[1::2])})"
-        shape = f"[{self.tiling.block}, {len(stores)}]"
-        return self.fresh(f"tl.reshape({pairs}, {shape})" if len(stores) > 2 else pairs)
+        return self.fresh(f"tl.reshape({pairs}, [{self.tiling.block * len(stores)}])")
 
     def store(self, stores: Sequence[Store]) -> None:
         self.compute(x for store in stores for x in (*looked_up([store.address]), store.value))
