@@ -22,7 +22,8 @@ from irsched.passes.editor import GraphPass
 from irsched.passes.links import LINKS, Link
 from irsched.passes.lower_to_kernels import operator_name
 
-LAUNCH_NS, READ_BACK_NS = 2000, 10000
+LAUNCH_NS = 2000
+READ_BACK_NS = 50000  # until the host has the numbers and has launched again
 BYTES_PER_NS = 2900
 FLOPS_PER_NS = {1: 1200e3, 2: 680e3, 4: 50e3, 8: 50e3}  # by the size of an element
 ATTENTION_EFFICIENCY = 0.5

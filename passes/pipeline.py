@@ -20,6 +20,7 @@ from irsched.passes.estimate_costs import EstimateCosts
 from irsched.passes.fuse import Fuse
 from irsched.passes.lower_copies import LowerCopies
 from irsched.passes.lower_to_kernels import LowerToKernels
+from irsched.passes.merge_reads import MergeReads
 from irsched.passes.pack_kernels import PackKernels
 from irsched.passes.plan_memory import PlanMemory
 from irsched.passes.schedule import Schedule
@@ -29,6 +30,7 @@ from irsched.passes.split_reductions import SplitReductions
 DEFAULT: tuple[type[GraphPass], ...] = (
     MergeEqualCalls,  # while equal work is still easy to see
     RemoveDeadCode,
+    MergeReads,
     LowerToKernels,
     SplitReductions,  # before fusion gives a starved reduction more to do
     ElideCopies,  # before fusion, which then faces the in-place hazards that this creates

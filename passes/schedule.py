@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import UnitAttr
 from irsched.dialects.collectives import Collective, WaitOp
 from irsched.dialects.errors import IRError
 from irsched.dialects.graph import GraphOp
-from irsched.dialects.ops import ControlDepsOp
+from irsched.dialects.ops import ControlDepsOp, ItemOp
 from irsched.dialects.step import Step
 from irsched.passes.editor import Dependencies, Editor, GraphPass, arrange
 from irsched.passes.estimate_costs import cost_of
@@ -69,9 +69,9 @@ class _Budget:
 
 def _list_schedule(graph: GraphOp, steps: Sequence[Step], cap: int) -> list[Step]:
     before, after = Dependencies(graph).numbered(steps)
-    needed_by = [len(steps)] * len(steps)  # the place of the first collective that needs each step
+    needed_by = [len(steps)] * len(steps)  # the place of the first transfer that needs each step
     for n in reversed(range(len(steps))):
-        own = n if isinstance(steps[n], Collective) else len(steps)
+        own = n if isinstance(steps[n], Collective | ItemOp) else len(steps)
         needed_by[n] = min([own, *(needed_by[other] for other in after[n])])
     budget, clock, order = _Budget(Footprint(graph, steps), cap), Timeline(), list[Step]()
     missing = list(map(len, before))
@@ -80,8 +80,8 @@ def _list_schedule(graph: GraphOp, steps: Sequence[Step], cap: int) -> list[Step
     arriving: list[tuple[float, int]] = []
 
     def release(n: int) -> None:
-        if isinstance(step := steps[n], WaitOp):
-            heapq.heappush(arriving, (clock.ends[step.start], n))
+        if isinstance(step := steps[n], WaitOp | ItemOp):
+            heapq.heappush(arriving, (clock.due(step), n))
         else:
             heapq.heappush(urgent, (needed_by[n], n))
             heapq.heappush(oldest, (0, n))
@@ -162,7 +162,7 @@ class Schedule(GraphPass):
     def run(self, graph: GraphOp) -> None:
         if (self.extra_memory_bytes or 0) < 0:
             raise IRError("extra_memory_bytes cannot be negative")
-        if not any(isinstance(step, Collective) for step in graph.steps):
+        if not any(isinstance(step, Collective | ItemOp) for step in graph.steps):
             return
         with Editor(graph) as editor:
             for step in editor.steps():

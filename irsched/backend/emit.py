@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from xdsl.ir import Operation, SSAValue
@@ -19,6 +20,7 @@ from irsched.dialects.collectives import Collective, WaitOp
 from irsched.dialects.errors import place
 from irsched.dialects.graph import GraphOp, ReturnOp, Storages
 from irsched.dialects.index import Index, Symbol
+from irsched.dialects.layout import Layout
 from irsched.dialects.ops import (
     AssertOp,
     CallOp,
@@ -28,8 +30,10 @@ from irsched.dialects.ops import (
     MutateOp,
     passed_by_value,
 )
+from irsched.dialects.ranges import nonnegative
 from irsched.dialects.step import ConstantOp, Consumer, EmptyOp, Step, version_of
 from irsched.dialects.types import IntType, integers_in, is_tensor, layout_of
+from irsched.passes.editor import Dependencies
 
 _KERNEL_IMPORTS = """\
 import triton
@@ -98,7 +102,10 @@ class _Emitter:
         dropped: dict[Operation, list[str]] = {}
         for storage, op in last_use.items():
             dropped.setdefault(op, []).append(self.variables[storage])
-        for op in consumers:
+        reads = self.reads_by_start(consumers)
+        for before, op in zip([None, *consumers], consumers, strict=False):
+            for item in reads.get(before, ()):
+                self.fetch(item)
             self.emit(op)
             if op in dropped and op is not graph.terminator:
                 self.lines.append(f"del {', '.join(dropped[op])}")
@@ -114,6 +121,15 @@ class _Emitter:
             f"    {line}\n" if line else "\n" for line in body
         )
         return Module(tuple(self.kernels.values()), launcher)
+
+    def reads_by_start(self, ops: Sequence[Consumer]) -> dict[Consumer | None, list[ItemOp]]:
+        """Each read starts after the last step that it needs. The host blocks only at the op."""
+        reads: dict[Consumer | None, list[ItemOp]] = {}
+        position, dependencies = {op: n for n, op in enumerate(ops)}, Dependencies(self.graph)
+        for item in (op for op in ops if isinstance(op, ItemOp)):
+            last = max(dependencies.predecessors(item), key=position.__getitem__, default=None)
+            reads.setdefault(last, []).append(item)
+        return reads
 
     def declare(self, value: SSAValue) -> str:
         self.variables[value] = self.names.fresh(value.name_hint)
@@ -154,8 +170,11 @@ class _Emitter:
         return self.variables[storage]
 
     def operand(self, value: SSAValue) -> str:
+        return self.view(value, layout_of(value)) if is_tensor(value) else self.variable(value)
+
+    def view(self, value: SSAValue, view: Layout) -> str:
         name = self.variable(value)
-        if not is_tensor(value) or (view := layout_of(value)) == layout_of(version_of(value)):
+        if view == layout_of(version_of(value)):
             return name
         geometry = f"{text.geometry(view)}, {text.integer(view.offset)}"
         if view.dtype is layout_of(version_of(value)).dtype:
@@ -254,10 +273,19 @@ class _Emitter:
             arguments.append(f"max(0, {', '.join(unknown)}) >= {NARROW}")
         self.statement(kernel, f"{written.name}({', '.join(arguments)})")
 
+    def fetch(self, item: ItemOp) -> None:
+        sources, layouts = list(map(self.operand, item.values)), list(map(layout_of, item.values))
+        steps = {b.offset - a.offset for a, b in pairwise(layouts)}
+        alike = len({(version_of(x), layout_of(x).dtype) for x in item.values}) == 1
+        if alike and len(steps) == 1 and nonnegative(step := steps.pop()):
+            row = replace(layouts[0], shape=(Index.of(len(layouts)),), strides=(step,))
+            sources = [self.view(item.values[0], row)]
+        self.variables[item] = self.names.fresh("read")
+        self.statement(item, f"{self.variables[item]} = runtime.Read({', '.join(sources)})")
+
     def item(self, item: ItemOp) -> None:
-        sources = ", ".join(map(self.operand, item.values))
         names = text.tuple_of([self.declare(value) for value in item.fresh])
-        self.statement(item, f"{names[1:-1]} = runtime.items({sources})")
+        self.statement(item, f"{names[1:-1]} = {self.variables[item]}.numbers()")
         for value in item.fresh:
             self.bind_symbols(value)
 

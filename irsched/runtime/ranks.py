@@ -3,6 +3,7 @@
 import io
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -35,6 +36,12 @@ class RankError(RuntimeError):
 
     def __str__(self) -> str:
         return f"rank {self.rank} {self.problem}"
+
+    @property
+    def summary(self) -> str:
+        """The first line of the last exception's message, or else the whole problem."""
+        found = re.findall(r"(?m)^[\w.]+: (.*)$", self.problem)
+        return str(found[-1]) if found else self.problem
 
 
 def default_device() -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,11 +61,18 @@ def constant(elements: list[Any], sizes: Sizes, dtype: torch.dtype, device: torc
     return torch.tensor(elements, dtype=dtype, device=device).view(sizes)
 
 
-def items(*tensors: Tensor) -> Sequence[Any]:
-    """The numbers in tensors of one element, in one transfer where they are alike."""
-    if len(tensors) > 1 and len({(t.dtype, t.device) for t in tensors}) == 1:
-        return torch.stack([t.view(()) for t in tensors]).tolist()
-    return [tensor.item() for tensor in tensors]
+class Read:
+    """Starts to copy tensors to the host. Only `numbers` blocks."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self.copies = [x.to("cpu", non_blocking=x.is_cuda, copy=True) for x in tensors]
+        devices = {x.device for x in tensors if x.is_cuda}
+        self.events = [torch.cuda.current_stream(device).record_event() for device in devices]
+
+    def numbers(self) -> list[Any]:
+        for event in self.events:
+            event.synchronize()
+        return [number for copy in self.copies for number in copy.reshape(-1).tolist()]
 
 
 def check(condition: object, message: str) -> None:
