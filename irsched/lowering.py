@@ -30,16 +30,30 @@ def _from_text(text: str, file: str, options: Options) -> Program:
     return Program(Imported(graphs[0], torch.device("cpu")), options, any_device=True)
 
 
-def _traced(source: Callable[..., Any], binding: Binding) -> tuple[Imported, Callable[..., Any]]:
+def _assert_ranges(inputs: Sequence[Tensor]) -> None:
+    """An exported program holds only for the sizes that it was exported for."""
+    for size in (n for tensor in inputs for n in tensor.shape if isinstance(n, torch.SymInt)):
+        limits = size.node.shape_env.bound_sympy(size.node.expr)
+        message = f"a size is outside the range {limits} that the program was exported for"
+        if limits.lower > 2:  # torch takes every size to be at least 2
+            torch.ops.aten._assert_scalar(size >= int(limits.lower), message)
+        if limits.upper < 2**62:
+            torch.ops.aten._assert_scalar(size <= int(limits.upper), message)
+
+
+def _traced(
+    source: Callable[..., Any], binding: Binding, symbolic: Sequence[Tensor] = ()
+) -> tuple[Imported, Callable[..., Any]]:
     function = Replay(source).run if isinstance(source, fx.GraphModule) else source
     shapes = []
 
     def flat(*inputs: Tensor) -> list[Any]:
+        _assert_ranges(inputs)
         results, shape = tree_flatten(function(*binding.arguments(inputs)))
         shapes.append(shape)
         return results
 
-    module = trace(flat, [x.detach() for x in binding.examples], source)
+    module = trace(flat, symbolic or [x.detach() for x in binding.examples], source)
     for node, name in zip(module.graph.find_nodes(op="placeholder"), binding.names, strict=True):
         node.meta["name"] = name
     name = getattr(source, "__name__", type(source).__name__)
@@ -78,7 +92,17 @@ def _from_export(exported: Any, example_args: Sequence[Any] | None, options: Opt
     def forward(*given: Any) -> Any:
         return module(*given[:count], **dict(zip(kwargs, given[count:], strict=True)))
 
-    return _from_callable(forward if kwargs else module, (*args, *kwargs.values()), options)
+    fakes = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    tensors = [fake for fake in fakes if isinstance(fake, Tensor)]
+    sizes = [n for tensor in tensors for n in tensor.shape if isinstance(n, torch.SymInt)]
+    source, examples = forward if kwargs else module, (*args, *kwargs.values())
+    if not sizes:
+        return _from_callable(source, examples, options)
+    guards, binding = sizes[0].node.shape_env.guards, Binding(source, examples, joins=False)
+    known, (imported, unflatten) = len(guards), _traced(source, binding, tensors)
+    if guards[known:]:  # what was traced holds only for some of the sizes
+        return _from_callable(source, examples, options)
+    return Program(imported, options, flatten=binding.inputs, unflatten=unflatten)
 
 
 def _from_callable(source: Callable[..., Any], args: tuple[Any, ...], options: Options) -> Program:
@@ -89,6 +113,4 @@ def _from_callable(source: Callable[..., Any], args: tuple[Any, ...], options: O
     except UnfitArguments:
         binding = Binding(source, args, joins=True)
         imported, unflatten = _traced(source, binding)
-    program = Program(imported, options)
-    program._flatten, program._unflatten = binding.inputs, unflatten
-    return program
+    return Program(imported, options, flatten=binding.inputs, unflatten=unflatten)

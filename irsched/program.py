@@ -27,14 +27,24 @@ from irsched.runtime.loader import Run, load
 _dumps = itertools.count()
 
 
+def _as_python_would(results: list[Any]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0] if results else None
+
+
 class Program:
     """Call it as the function that it was made from. It records no gradients."""
 
-    def __init__(self, imported: Imported, options: Options, any_device: bool = False) -> None:
+    def __init__(
+        self,
+        imported: Imported,
+        options: Options,
+        any_device: bool = False,
+        flatten: Callable[..., list[Any]] = lambda *args: list(args),
+        unflatten: Callable[[list[Any]], Any] = _as_python_would,
+    ) -> None:
         self._imported, self._options, self._any_device = imported, options, any_device
         self._runs: dict[torch.device, Run] = {}
-        self._flatten: Callable[..., list[Any]] = lambda *args: list(args)
-        self._unflatten: Callable[[list[Any]], Any] = _as_python_would
+        self._flatten, self._unflatten = flatten, unflatten
         for stage in options.pipeline():
             stage.run(self.graph)
         verify(self.graph)
@@ -107,7 +117,3 @@ class Program:
             self._runs[device] = self.boxed(device, checks_types=True)
         with torch.no_grad(), torch._C._DisableAutocast():
             return self._unflatten(self._runs[device](flat))
-
-
-def _as_python_would(results: list[Any]) -> Any:
-    return tuple(results) if len(results) > 1 else results[0] if results else None

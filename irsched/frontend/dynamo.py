@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from irsched.frontend.decompositions import decompositions
@@ -30,6 +31,20 @@ def _user_names(module: fx.GraphModule) -> list[str]:
     return [noise.sub("", node.name) for node in module.graph.find_nodes(op="placeholder")]
 
 
+def _aliases_of_inputs(module: fx.GraphModule) -> list[int]:
+    """The outputs that AOTAutograd replaces with views of inputs, so that nobody reads them."""
+    context = torch._guards.TracingContext.try_get()
+    if not context or not context.fw_metadata:
+        return []
+    infos, kinds = context.fw_metadata.output_info, (OutputType.alias_of_input, OutputType.is_input)
+    described = enumerate(module.graph.output_node().meta.get("desc", ()))
+    plain = {n: x.idx for n, x in described if isinstance(x, PlainAOTOutput)}
+    # With tensor subclasses among the outputs, the two lists are numbered differently.
+    return [
+        n for n, at in plain.items() if len(plain) == len(infos) and infos[at].output_type in kinds
+    ]
+
+
 def _compile(
     name: str, options: Options, names: Sequence[str], module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Boxed:
@@ -37,7 +52,8 @@ def _compile(
         if (source := node.meta.get("desc")) and isinstance(source, PlainAOTInput):
             node.meta["name"] = names[source.idx] if source.idx < len(names) else node.name
     try:
-        imported = import_fx(module, name, functional=True)
+        aliases = () if name == "backward" else _aliases_of_inputs(module)
+        imported = import_fx(module, name, functional=True, aliases=aliases)
         # Saved tensors pass through hooks, so nothing guards their strides.
         run = Program(imported, options).boxed(imported.device, checks_types=name == "backward")
     except Unsupported as reason:

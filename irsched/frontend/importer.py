@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -20,12 +20,14 @@ from irsched.dialects.graph import GraphOp
 from irsched.dialects.index import Index, Symbol
 from irsched.dialects.irs import source_location
 from irsched.dialects.types import OBJECT, IntType, TensorType
-from irsched.frontend.builder import Builder, Ref, Write
+from irsched.frontend.builder import Builder, Ref, Storage, Write
 from irsched.frontend.symbols import Symbols, Unsupported
 
 MAX_INLINE_CONSTANT = 256  # elements
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-LIBRARY = re.compile(r"[/\\](torch|irsched[/\\](frontend|runtime))[/\\]")
+LIBRARY = re.compile(
+    r"[/\\](torch|irsched[/\\](frontend|runtime))[/\\]|irsched[/\\](ordering|all_to_all|lowering)\.py"
+)
 _GROUP = re.compile(r"group(_name)?|process_group|pg")
 # Their schemas do not say that they update the running statistics when training.
 _BATCH_NORMS = ("aten.native_batch_norm", "aten.cudnn_batch_norm", "aten.miopen_batch_norm")
@@ -107,9 +109,10 @@ class Importer:
         self.input_fakes: list[Any] = []
         self.bound_values: dict[int, Any] = {}
         self.mentions: dict[SSAValue, frozenset[Symbol]] = {}  # the symbols behind each object
-        self.environments: list[dict[fx.Node, Any]] = []
+        self.write_backs: dict[Storage, tuple[Ref, Ref]] = {}  # by the source's storage
 
-    def run(self) -> Imported:
+    def run(self, aliases: Collection[int]) -> Imported:
+        """The outputs `aliases` may be the inputs that they were copied into."""
         nodes = self.module.graph.find_nodes(op="placeholder")
         fakes = self.input_fakes = [fake_of(node) for node in nodes]
         self.symbols.bind_sizes(fakes, "s", plain_only=True)
@@ -124,9 +127,15 @@ class Importer:
         ]
         outputs = self.inline(self.module, inputs)
         outputs = self.literals(outputs if isinstance(outputs, list | tuple) else [outputs])
+        outputs = [self.home_of(x) if n in aliases else x for n, x in enumerate(outputs)]
         self.builder.finish([*outputs, *self.hidden], self.symbols.hints)
         self.result.hidden_outputs = len(self.hidden)
         return self.result
+
+    def home_of(self, ref: Ref) -> Ref:
+        into, source = self.write_backs.get(ref.storage, (ref, ref))
+        alike = into.layout.same_elements(source.layout)
+        return Ref(into.storage, ref.layout) if alike else ref
 
     def argument(self, fake: Any, name: str) -> Any:
         if isinstance(fake, Tensor):
@@ -147,12 +156,13 @@ class Importer:
         return self.bound_values[id(value)]
 
     def attribute(self, module: fx.GraphModule, node: fx.Node) -> Any:
-        value = operator.attrgetter(str(node.target))(module)
+        value = node.meta.get("original", operator.attrgetter(str(node.target))(module))
         if not isinstance(value, Tensor):
             return value
         literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
         if (
             literal
+            and "original" not in node.meta
             and value.numel() <= MAX_INLINE_CONSTANT
             and value.is_contiguous()
             and not value.is_meta
@@ -164,7 +174,6 @@ class Importer:
         values: dict[fx.Node, Any] = {}
         fakes: dict[fx.Node, Any] = {}
         remaining = iter(inputs)
-        self.environments.append(values)
         for node in module.graph.nodes:
             fakes[node] = fake_of(node)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -175,7 +184,6 @@ class Importer:
                 if fakes[node] is None and isinstance(values[node], Ref):
                     fakes[node] = operator.attrgetter(str(node.target))(module)
             elif node.op == "output":
-                self.environments.pop()
                 return args[0]
             elif node.op == "call_function":
                 self.locate(node)

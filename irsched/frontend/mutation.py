@@ -122,7 +122,11 @@ def _copy(importer: Importer, op: Operation) -> Any:
 def _copy_in_place(importer: Importer, op: Operation) -> Any:
     if not isinstance(op.args[1], Ref) or op.args[0].layout.device != op.args[1].layout.device:
         return NotImplemented
-    importer.builder.copy(*op.args[:2])
+    into, source = op.args[:2]
+    importer.builder.copy(into, source)
+    if into.storage.input is not None and source.layout == layout_of(source.storage.version):
+        if source.storage.input is None:
+            importer.write_backs[source.storage] = (into, source)
     return op.args[0]
 
 

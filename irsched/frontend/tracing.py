@@ -9,58 +9,21 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, fx
-from torch.distributed import _functional_collectives as funcol
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensor
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from irsched.dialects.errors import IRError
 from irsched.frontend.decompositions import decompositions
+from irsched.frontend.distributed_calls import TRACEABLE, call_traceably
 from irsched.frontend.importer import LIBRARY
 from irsched.ordering import control_deps
-
-c10d = torch.ops._c10d_functional
-
-
-class _Done:
-    def wait(self) -> bool:
-        return True
-
-
-def _traceable(function: Callable[..., Any], args: Any, kwargs: Any) -> _Done | None:
-    """Does what a function of torch.distributed does, with operators that tracing sees."""
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    named, (first, second, *_) = bound.arguments, bound.arguments.values()
-    group: Any = named["group"] or dist.group.WORLD
-    name, ranks, op = group.group_name, group.size(), named.get("op")
-    reduction = funcol.REDUCE_OP_TO_STR[op] if op is not None else None
-    if function is dist.all_reduce:
-        c10d.wait_tensor(c10d.all_reduce_(first, reduction, name))
-    elif function is dist.broadcast:
-        peer = named["group_src"] if second is None else dist.get_group_rank(group, second)
-        c10d.wait_tensor(c10d.broadcast_(first, peer, name))
-    else:
-        if function is dist.all_to_all_single:
-            sides = ((first, "output_split_sizes"), (second, "input_split_sizes"))
-            splits = [named[key] or [t.shape[0] // ranks] * ranks for t, key in sides]
-            result = c10d.all_to_all_single(second.contiguous(), *splits, name)
-        elif reduction:
-            result = c10d.reduce_scatter_tensor(second.reshape(-1), reduction, ranks, name)
-        else:
-            result = c10d.all_gather_into_tensor(second.reshape(-1), ranks, name)
-        first.copy_(c10d.wait_tensor(result).view(first.shape))
-    return _Done() if named["async_op"] else None
-
-
-_NAMES = "all_reduce broadcast all_to_all_single all_gather_into_tensor reduce_scatter_tensor"
-_TRACEABLE = {
-    getattr(dist, name, None)
-    for name in f"{_NAMES} all_gather_single reduce_scatter_single".split()
-}
 
 
 class _Watcher(TorchFunctionMode):
@@ -69,6 +32,18 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, locates: bool) -> None:
         super().__init__()
         self.locates = locates
+        self.stand_ins: dict[int, Tensor] = {}  # by the id of a real tensor
+        self.originals: dict[int, Tensor] = {}  # by the id of its stand-in
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """Tracing may compute with a real tensor, such as a parameter, and overwrite it."""
+        if isinstance(tensor, FakeTensor) or (mode := detect_fake_mode()) is None:
+            return tensor
+        if id(tensor) not in self.stand_ins:
+            with _disable_current_modes():
+                fake = mode.from_tensor(tensor.detach(), static_shapes=True)
+            self.stand_ins[id(tensor)], self.originals[id(fake)] = fake, tensor
+        return self.stand_ins[id(tensor)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame = inspect.currentframe() if self.locates else None
@@ -78,9 +53,11 @@ class _Watcher(TorchFunctionMode):
             fx_traceback.set_stack_trace(
                 [f'File "{frame.f_code.co_filename}", line {frame.f_lineno}']
             )
-        if inspect.isfunction(func) and func in _TRACEABLE:
-            return _traceable(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs or {}))
+        if inspect.isfunction(func) and func in TRACEABLE:
+            return call_traceably(func, args, kwargs)
+        result = func(*args, **kwargs)
+        return self.originals.get(id(result), result)
 
 
 class Replay(fx.Interpreter):
@@ -138,16 +115,22 @@ def _state_kept(function: object) -> Iterator[None]:
 def trace(function: Callable[..., Any], args: Sequence[Any], owner: object) -> fx.GraphModule:
     """`function` takes and gives flat lists. `owner` is what the user handed over."""
 
+    watcher = _Watcher(locates=not isinstance(owner, fx.GraphModule))
+
     def watched(*inputs: Any) -> Any:
-        with _Watcher(locates=not isinstance(owner, fx.GraphModule)):
-            return function(*inputs)
+        with watcher:
+            results = function(*inputs)
+        return tree_map_only(Tensor, watcher.stand_in, results)
 
     with torch.no_grad(), fx_traceback.preserve_node_meta(), _state_kept(owner):
         tracer = make_fx(
             watched, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True
         )
         module: fx.GraphModule = tracer(*args)
-    mode = torch._guards.detect_fake_mode([x.meta.get("val") for x in module.graph.nodes])
+    for node in module.graph.find_nodes(op="get_attr"):
+        if (original := watcher.originals.get(id(getattr(module, node.target)))) is not None:
+            node.meta["original"] = original
+    mode = detect_fake_mode([x.meta.get("val") for x in module.graph.nodes])
     if mode and mode.shape_env and mode.shape_env.deferred_runtime_asserts:
         insert_deferred_runtime_asserts(module, mode.shape_env, "lower")
     return module

@@ -1,0 +1,201 @@
+"""Whole programs through torch.compile: training, dynamic sizes, and operators of every kind."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from against_eager import check, compiler
+from programs import compiled_programs
+
+dynamic = compiler(dynamic=True)
+captures_data = torch._dynamo.config.patch(
+    capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
+)
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.norm = nn.Embedding(20, 16), nn.RMSNorm(16)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 24, 0.0, "gelu", batch_first=True)
+
+    def forward(self, tokens):
+        hidden = checkpoint(self.layer, self.embedding(tokens), use_reentrant=False)
+        logits = self.norm(hidden) @ self.embedding.weight.t()
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def test_a_language_model_trains(mode):
+    with compiled_programs() as programs:
+        check(Language().to(mode), torch.randint(20, (3, 7), device=mode), backward=True, atol=1e-3)
+    calls = {call for program in programs for call in program.report.calls}
+    assert all("mm" in call or "attention" in call or "python" in call for call in calls), calls
+
+
+def test_a_convnet_trains(mode, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    net = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2))
+    x = torch.randn(3, 2, 8, 8, device=mode).to(memory_format=torch.channels_last)
+    check(net.to(mode), x, backward=True, twice=True, atol=1e-3)
+
+
+def test_one_compile_serves_every_size(mode):
+    def fn(x, cache, scale):
+        cache[: x.shape[0], 1:].mul_(scale).add_(x.flip(0).softmax(-1))
+        return torch.cat([x, cache[:, 1:]]).sum(0) / x.shape[0], x.shape[0] * 2
+
+    def args(rows, columns, scale):
+        return (
+            torch.randn(rows, columns, device=mode),
+            torch.randn(40, columns + 1, device=mode),
+            scale,
+        )
+
+    with compiled_programs() as programs:
+        check(fn, *args(5, 7, 0.5), then=[args(33, 130, 2.0), args(2, 3, -1.0)], compile=dynamic)
+    (program,) = programs
+    assert program.report.copies == 0
+
+
+def test_dynamic_sizes_in_training(mode):
+    sizes = [(3, 7), (5, 4)]
+    first, second = ((torch.randint(20, size, device=mode),) for size in sizes)
+    with compiled_programs() as programs:
+        check(Language().to(mode), *first, then=[second], backward=True, compile=dynamic, atol=1e-3)
+    assert len(programs) == 2
+
+
+def test_a_marked_dimension(mode):
+    compiled = torch.compile(lambda x: x.mul_(2).sum(), backend="irsched")
+    with compiled_programs() as programs:
+        for rows in (4, 40000, 9):
+            torch._dynamo.mark_dynamic(x := torch.ones(rows, 3, device=mode), 0)
+            assert compiled(x) == 6 * rows
+    assert len(programs) == 1
+
+
+@captures_data
+def test_sizes_that_come_from_data(mode):
+    def fn(x, counts):
+        pieces = x.split(counts.tolist())
+        return torch.cat([piece * n for n, piece in enumerate(pieces)][::-1]), x[x > 0].exp().sum()
+
+    def args(*counts):
+        return torch.randn(6, 2, device=mode), torch.tensor(counts, device=mode)
+
+    with compiled_programs() as programs:
+        check(fn, *args(1, 2, 3), then=[args(0, 6, 0), (-args(1)[0].abs(), args(6, 0, 0)[1])])
+    (program,) = programs
+    assert program.ir.count("irs.item") == program.source.count("runtime.Read(") == 1
+
+
+@captures_data
+def test_a_read_starts_early_and_blocks_late():
+    def fn(counts, x, w):
+        n = counts.sum().item()
+        torch._check(n >= 0)
+        return x.new_ones(n) * 2, x @ w
+
+    with compiled_programs() as programs:
+        check(fn, torch.tensor([1, 2]), torch.randn(8, 8), torch.randn(8, 8))
+    body = programs[0].source.partition("def run(")[2]
+    assert body.index("runtime.Read(") < body.index("aten_mm(") < body.index(".numbers()")
+
+
+@captures_data
+def test_a_failed_check_raises_before_anything_is_written(mode):
+    def fn(x, n):
+        size = n.item()
+        torch._check(size >= 0)
+        torch._check(size <= 4)
+        x[:size] = 1
+
+    base = torch.zeros(8, device=mode)
+    with pytest.raises(RuntimeError, match="<= 4"):
+        compiler()(fn)(base[:4], torch.tensor(7, device=mode))
+    assert not base.any()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_an_optimizer_step(mode, kind):
+    def train(compile):
+        torch.manual_seed(0)
+        params = [nn.Parameter(torch.randn(n, 3, device=mode)) for n in (2, 2, 5)]
+        optimizer = kind(params, lr=0.1, weight_decay=0.1, foreach=True)
+        step = compile(optimizer.step)
+        for _ in range(3):
+            for param in params:
+                param.grad = torch.randn_like(param)
+            step()
+        return params
+
+    torch.testing.assert_close(train(torch.compile(backend="irsched")), train(lambda f: f))
+
+
+def test_random_numbers_follow_the_seed(mode):
+    def fn(x):
+        x[1].normal_().add_(torch.rand(20, device=x.device))
+        return torch.randn_like(x) + x.uniform_()
+
+    check(fn, torch.zeros(3, 20, device=mode), compile=compiler(passes="default,shuffle{seed=5}"))
+
+
+def test_control_flow_and_effects(capsys):
+    def fn(x):
+        torch.ops.aten._print("first")
+        y = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+        torch.ops.aten._print("second")
+        return y.mul_(2), torch.linalg.cholesky(torch.eye(2) * y.abs().sum())
+
+    check(fn, torch.ones(3), then=[(-torch.ones(3),)])
+
+
+def test_other_dtypes_stay_calls_and_views(mode):
+    def fn(z, x):
+        torch.view_as_real(z)[..., 0].mul_(2)
+        return z * z, x.to(torch.float8_e4m3fn).float(), x.view(torch.int16)[:, 1::2] + 1
+
+    check(fn, torch.randn(3, dtype=torch.complex64, device=mode), torch.randn(2, 4, device=mode))
+
+
+def test_what_the_ir_cannot_describe_is_left_to_pytorch():
+    with pytest.warns(
+        UserWarning, match="irsched leaves a graph to PyTorch, because .* conjugated"
+    ):
+        check(lambda z: z.conj() * z, torch.randn(3, dtype=torch.complex64))
+
+
+def test_inputs_that_overlap_only_in_a_later_call(mode):
+    def fn(a, b):
+        a.add_(1)
+        return a * b
+
+    base = torch.randn(12, device=mode)
+    check(fn, torch.randn_like(base[:8]), torch.randn_like(base[:8]), then=[(base[:8], base[4:])])
+
+
+def test_as_strided_of_an_input_that_starts_elsewhere_later(mode):
+    base = torch.arange(20.0, device=mode)
+    check(lambda x: x.as_strided((3,), (2,), 2) + 1, base[:10], then=[(base[1:11],)])
+
+
+def test_autocast(mode):
+    def fn(x, w):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return (x @ w).softmax(-1), x.float() @ w
+
+    check(fn, torch.randn(4, 8, device=mode), torch.randn(8, 8, device=mode), atol=1e-2)
+
+
+def test_deterministic_algorithms_leave_scatters_to_torch():
+    torch.use_deterministic_algorithms(True)
+    try:
+        with compiled_programs() as programs:
+            check(
+                lambda x, at: x.index_add_(0, at, x[at] * 2), torch.randn(4), torch.tensor([1, 1])
+            )
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert programs[0].report.calls == ("aten.index_add_",)
