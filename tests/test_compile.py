@@ -199,3 +199,12 @@ def test_deterministic_algorithms_leave_scatters_to_torch():
     finally:
         torch.use_deterministic_algorithms(False)
     assert programs[0].report.calls == ("aten.index_add_",)
+
+
+def test_a_symbolic_size_that_is_one_broadcasts(mode):
+    def fn(x):
+        middle = x[:, 6 : x.shape[1] // 2]
+        return x * middle, torch.empty_like(x).copy_(middle)
+
+    first, *rest = ((torch.randn(3, n, device=mode, requires_grad=True),) for n in (14, 15))
+    check(fn, *first, then=rest, compile=dynamic, backward=True)

@@ -103,7 +103,9 @@ class Importer:
             if isinstance(x, Tensor) and x.device.type not in ("cpu", "meta")
         ]
         self.module, self.functional, self.builder = module, functional, Builder(name)
-        self.symbols = Symbols(devices[0] if devices else torch.device("cpu"))
+        device = devices[0] if devices else torch.device("cpu")
+        # A backward graph is compiled after its guards are in place.
+        self.symbols = Symbols(device, may_guard=name != "backward")
         self.result = Imported(self.builder.graph, self.symbols.device)
         self.hidden: list[Ref] = []
         self.input_fakes: list[Any] = []

@@ -11,7 +11,7 @@ import torch
 from torch import SymInt, Tensor
 
 from irsched.dialects.dtypes import BY_TORCH_NAME
-from irsched.dialects.index import ZERO, Index, product, symbol, total
+from irsched.dialects.index import ONE, ZERO, Index, product, symbol, total
 from irsched.dialects.layout import Layout
 from irsched.dialects.ranges import ceildiv, floordiv, maximum, mod, nonnegative
 
@@ -21,8 +21,8 @@ class Unsupported(Exception):
 
 
 class Symbols:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, may_guard: bool) -> None:
+        self.device, self.may_guard = device, may_guard
         self.known: dict[Any, Index] = {}
         self.hints: dict[str, int] = {}
         self.count = 0
@@ -89,6 +89,18 @@ class Symbols:
             return divisions[name](*args)
         raise Unsupported(f"the size {expr} cannot be computed from the graph's inputs")
 
+    def size(self, value: SymInt | int) -> Index:
+        """Only a size that is written as 1 broadcasts, but torch may leave `n - 6` for one."""
+        if not isinstance(value, SymInt) or value.node.hint != 1:
+            return self.index(value)
+        is_one: Any = value == 1
+        facts = value.node.shape_env
+        if self.may_guard:
+            bool(is_one)
+        elif is_one is not True and not facts._maybe_evaluate_static(is_one.node.expr, axioms=facts.get_axioms()):
+            raise Unsupported(f"the size {value} is 1 now, but need not stay so")
+        return ONE
+
     def stride(self, value: SymInt | int) -> Index:
         """Torch writes max(1, n) for a size in a stride, which differs only for an empty tensor."""
         if not isinstance(value, SymInt) or value.node.expr in self.known:
@@ -109,5 +121,5 @@ class Symbols:
             raise Unsupported(f"it has a tensor of type {fake.dtype}, {fake.layout}")
         if fake.is_conj() or fake.is_neg() or fake._is_zerotensor():
             raise Unsupported("it has a lazily conjugated, negated or zero tensor")
-        shape, strides = tuple(map(self.index, fake.shape)), tuple(map(self.stride, fake.stride()))
+        shape, strides = tuple(map(self.size, fake.shape)), tuple(map(self.stride, fake.stride()))
         return Layout(dtype, shape, strides, offset, self.device_name(fake.device))
