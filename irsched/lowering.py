@@ -30,9 +30,13 @@ def _from_text(text: str, file: str, options: Options) -> Program:
     return Program(Imported(graphs[0], torch.device("cpu")), options, any_device=True)
 
 
+def _symbolic_sizes(tensors: Sequence[Tensor]) -> list[Any]:
+    return [size for tensor in tensors for size in tensor.shape if not isinstance(size, int)]
+
+
 def _assert_ranges(inputs: Sequence[Tensor]) -> None:
     """An exported program holds only for the sizes that it was exported for."""
-    for size in (n for tensor in inputs for n in tensor.shape if isinstance(n, torch.SymInt)):
+    for size in _symbolic_sizes(inputs):
         limits = size.node.shape_env.bound_sympy(size.node.expr)
         message = f"a size is outside the range {limits} that the program was exported for"
         if limits.lower > 2:  # torch takes every size to be at least 2
@@ -94,7 +98,7 @@ def _from_export(exported: Any, example_args: Sequence[Any] | None, options: Opt
 
     fakes = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     tensors = [fake for fake in fakes if isinstance(fake, Tensor)]
-    sizes = [n for tensor in tensors for n in tensor.shape if isinstance(n, torch.SymInt)]
+    sizes = _symbolic_sizes(tensors)
     source, examples = forward if kwargs else module, (*args, *kwargs.values())
     if not sizes:
         return _from_callable(source, examples, options)

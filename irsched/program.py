@@ -78,18 +78,15 @@ class Program:
         for suffix, text in (("mlir", self.ir), ("py", self.source), ("txt", f"{self.report}\n")):
             (folder / f"{stem}.{suffix}").write_text(text, encoding="utf-8")
 
-    def boxed(self, device: torch.device, checks_types: bool) -> Run:
+    def boxed(self, device: torch.device, *checks: Callable[[list[Any]], None]) -> Run:
         """A function from a list of arguments, which it empties, to the list of results."""
         imported, graph = self._imported, self.graph
         with unset_fake_temporarily():
-            run = load(graph, device)
-        checks: list[Callable[[list[Any]], None]] = []
-        if checks_types:
-            checks.append(TypeCheck(graph, device))
+            run = load(graph, device, self._options.cuda_graphs)
         if graph.writable and sum(map(is_tensor, graph.inputs)) > 1:
-            checks.append(OverlapCheck(graph))
+            checks += (OverlapCheck(graph),)
         if imported.offsets:
-            checks.append(self._check_offsets)
+            checks += (self._check_offsets,)
         bound, hidden = imported.bound, imported.hidden_outputs
 
         def checked(args: list[Any]) -> list[Any]:
@@ -114,6 +111,6 @@ class Program:
     def __call__(self, *args: Any) -> Any:
         flat = self._flatten(*args)
         if (device := self._device_for(flat)) not in self._runs:
-            self._runs[device] = self.boxed(device, checks_types=True)
+            self._runs[device] = self.boxed(device, TypeCheck(self.graph, device))
         with torch.no_grad(), torch._C._DisableAutocast():
             return self._unflatten(self._runs[device](flat))

@@ -201,7 +201,7 @@ class _Elider:
         home = same[chain[0]]
         if first:
             first.follow(t for t in removed[-1].after if t.owner not in (first.finisher, *removed))
-        for copy in removed:
+        for copy in reversed(removed):  # the later one may hand on the token of the earlier
             self.retire(copy)
         for version in chain[1:]:
             version._type, version.name_hint = home.type, home.name_hint

@@ -185,3 +185,11 @@ def test_a_users_triton_kernel(dynamic):
 
     report = only_program(fn, *arguments("cuda"), compile=compiler(dynamic=dynamic)).report
     assert report.copies == 0
+
+
+def test_a_copy_out_and_back_vanishes(mode):
+    def fn(x, at, rows):
+        x.copy_(saved := x.clone())
+        return x.mul_(saved.amax(1, keepdim=True)) is None
+
+    assert only_program(fn, *arguments(mode)).report.peak_bytes == 0

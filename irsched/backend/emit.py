@@ -18,7 +18,7 @@ from irsched.dialects.addresses import count
 from irsched.dialects.arguments import Tree
 from irsched.dialects.collectives import Collective, WaitOp
 from irsched.dialects.errors import place
-from irsched.dialects.graph import GraphOp, ReturnOp, Storages
+from irsched.dialects.graph import GraphOp, ReturnOp, Storages, uses_of
 from irsched.dialects.index import Index, Symbol
 from irsched.dialects.layout import Layout
 from irsched.dialects.ops import (
@@ -242,8 +242,12 @@ class _Emitter:
             self.bind_symbols(value)
         for value in filter(is_tensor, call.fresh):
             layout, name = layout_of(value), self.variables[value]
-            if layout.rank:
+            if layout.rank and self.is_used(value):
                 self.lines.append(f"{name} = conform({name}, {text.geometry(layout)})")
+
+    @staticmethod
+    def is_used(value: SSAValue) -> bool:
+        return any(not isinstance(user, FreeOp) for user, _ in uses_of(value))
 
     def launch(self, kernel: KernelOp) -> None:
         values = kernel.values

@@ -41,7 +41,7 @@ def _start(name: str, named: dict[str, Any]) -> _Work:
     if name == "all_reduce":
         return _Work(c10d.all_reduce_(first, op, group.group_name))
     if name == "broadcast" or "tag" in named:
-        within = named.get("group_src", named.get("group_dst"))
+        within: Any = named.get("group_src", named.get("group_dst"))
         if second is None and within is None:
             raise IRError(f"{name} has to name its peer")
         peer = dist.get_global_rank(group, within) if second is None else second

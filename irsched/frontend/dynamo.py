@@ -20,7 +20,7 @@ from irsched.frontend.fx import import_fx
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
 from irsched.program import Program
-from irsched.runtime.inputs import UnfitArguments
+from irsched.runtime.inputs import Restride, UnfitArguments
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -54,8 +54,8 @@ def _compile(
     try:
         aliases = () if name == "backward" else _aliases_of_inputs(module)
         imported = import_fx(module, name, functional=True, aliases=aliases)
-        # Saved tensors pass through hooks, so nothing guards their strides.
-        run = Program(imported, options).boxed(imported.device, checks_types=name == "backward")
+        checks = [Restride(imported.graph)] if name == "backward" else []
+        run = Program(imported, options).boxed(imported.device, *checks)
     except Unsupported as reason:
         warnings.warn(f"irsched leaves a graph to PyTorch, because {reason}", stacklevel=1)
 
@@ -90,4 +90,4 @@ def backend(
             # Dynamo does not guard on how inputs overlap, or on where they start.
             return module(*args)
 
-    return torch._dynamo.disable(run)  # type: ignore[no-any-return]
+    return run

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from xdsl.ir import BlockArgument
 
 from irsched.dialects.dtypes import BY_TORCH_NAME, DType
 from irsched.dialects.graph import GraphOp
-from irsched.dialects.index import Atom, Index, evaluate
+from irsched.dialects.index import Atom, Index, Symbol, evaluate
 from irsched.dialects.layout import Layout
 from irsched.dialects.types import IntType, integers_in, is_tensor, layout_of, symbols_in
 from irsched.runtime.evaluator import torch_dtype
@@ -70,14 +71,41 @@ class OverlapCheck:
         self.passed.add(key)
 
 
+def _symbol_sources(graph: GraphOp) -> list[tuple[Symbol, int, int]]:
+    """Each symbol that an input binds, with the input and the place among its integers."""
+    binders = graph.binders().items()
+    return [(symbol, x.index, at) for symbol, (x, at) in binders if isinstance(x, BlockArgument)]
+
+
+def _integers(arg: Any) -> tuple[Any, ...]:
+    return (*arg.shape, *arg.stride()) if isinstance(arg, Tensor) else (arg,)
+
+
+class Restride:
+    """For a backward graph. Saved tensors pass through hooks, so nothing guards their strides."""
+
+    def __init__(self, graph: GraphOp) -> None:
+        self.sources = _symbol_sources(graph)
+        layouts = [(x.index, layout_of(x)) for x in graph.inputs if is_tensor(x) and x.uses]
+        self.expected = [
+            (n, x, None if x.symbols else tuple(k.value for k in x.strides)) for n, x in layouts
+        ]
+
+    def __call__(self, args: list[Any]) -> None:
+        values: dict[Atom, int] = {x: _integers(args[n])[at] for x, n, at in self.sources}
+        for n, layout, strides in self.expected:
+            if args[n] is not None and args[n].stride() != strides:
+                sizes = [evaluate(x, values.__getitem__) for x in layout.shape + layout.strides]
+                args[n] = conform(args[n], tuple(sizes[: layout.rank]), tuple(sizes[layout.rank :]))
+
+
 class TypeCheck:
     """For callers that Dynamo does not guard. An input that is only read may have any strides."""
 
     def __init__(self, graph: GraphOp, device: torch.device) -> None:
         self.inputs, self.device = list(graph.inputs), device
         self.written = set(graph.writable)
-        binders = graph.binders().items()
-        self.binders = [(s, self.inputs.index(x), at) for s, (x, at) in binders if x in self.inputs]  # type: ignore[arg-type]
+        self.binders = _symbol_sources(graph)
         self.passed: list[object] | None = None
 
     def __call__(self, args: list[Any]) -> None:
@@ -110,7 +138,7 @@ class TypeCheck:
                     raise self.refusal(value.index, arg)
             elif isinstance(value.type, IntType) and not isinstance(arg, int):
                 raise self.refusal(value.index, arg)
-        found = [(*x.shape, *x.stride()) if isinstance(x, Tensor) else (x,) for x in args]
+        found = list(map(_integers, args))
         symbols: dict[Atom, int] = {symbol: found[n][at] for symbol, n, at in self.binders}
         for symbol, n, _ in self.binders:
             if symbols[symbol] < 0 and not symbol.signed:

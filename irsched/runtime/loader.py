@@ -13,6 +13,7 @@ import torch
 from irsched.backend.emit import emit
 from irsched.backend.tiling import GPU, interpreter_machine
 from irsched.dialects.graph import GraphOp
+from irsched.runtime.cuda_graphs import Replayer, can_replay
 from irsched.runtime.evaluator import evaluated
 
 Run = Callable[[list[Any]], list[Any]]  # empties its list of arguments
@@ -39,7 +40,7 @@ def _on_device(run: Run, index: int) -> Run:
     return guarded
 
 
-def load(graph: GraphOp, device: torch.device) -> Run:
+def load(graph: GraphOp, device: torch.device, replay: bool = False) -> Run:
     """Kernels run as Triton on CUDA. Elsewhere they run as ATen, or in Triton's interpreter."""
     interprets = device.type == "cpu" and os.environ.get("TRITON_INTERPRET", "0") not in ("", "0")
     shuffle = os.environ.get("IRSCHED_SHUFFLE_PROGRAMS") if interprets else None
@@ -61,4 +62,6 @@ def load(graph: GraphOp, device: torch.device) -> Run:
             compile_all(scope[kernel.name] for kernel in module.kernels)
         scope |= {kernel.name: scope[kernel.name].launch for kernel in module.kernels}
     run: Run = scope["build"](device)
-    return _on_device(run, device.index) if device.type == "cuda" else run
+    if device.type != "cuda":
+        return run
+    return _on_device(Replayer(graph, run) if replay and can_replay(graph) else run, device.index)

@@ -44,6 +44,8 @@ def has_strides(tensor: Tensor, strides: Sizes) -> bool:
 
 def conform(tensor: Tensor, sizes: Sizes, strides: Sizes) -> Tensor:
     """Kernels count on the layout that tracing predicted, which an operator need not give."""
+    if tensor is None:  # a result that the operator was told not to compute
+        return tensor
     if tensor.shape != sizes:
         if tensor.numel() and 0 not in sizes:
             raise RuntimeError(f"expected a tensor of shape {sizes}, not {tuple(tensor.shape)}")

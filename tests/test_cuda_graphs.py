@@ -1,0 +1,97 @@
+"""Replaying changes nothing that a caller can see."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import irsched
+from against_eager import check, compiler
+from irsched.runtime.cuda_graphs import can_replay
+from ranks import assert_passes
+
+replaying = compiler(cuda_graphs=True)
+
+
+def counting_replays():
+    graph = torch.cuda.CUDAGraph
+    return mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay)
+
+
+def step(cache, x, counter):
+    cache[counter % 4] = x.sin()
+    counter += 1
+    y = cache[:4].sum(0) @ x[0].diag()
+    return y, y.view(torch.int32)[1:], x[:, 2:], 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("interface", ["compile", "mode", "lower"])
+def test_inputs_may_move_and_results_stay(interface):
+    caches = [torch.zeros(rows, 1, 8, device="cuda") for rows in (1 << 18, 1 << 18)]
+    counters = [torch.tensor([n], device="cuda") for n in range(3)]
+    calls = [(caches[n // 5], torch.randn(1, 8, device="cuda"), counters[n % 3]) for n in range(9)]
+    compile = {
+        "compile": replaying,
+        "mode": torch.compile(backend="irsched", mode="reduce-overhead"),
+        "lower": lambda fn: irsched.lower(fn, calls[0], cuda_graphs=True),
+    }[interface]
+    with counting_replays() as replay:
+        check(step, *calls[0], then=calls[1:], compile=compile)
+    assert replay.call_count == len(calls) - 1
+
+
+@pytest.mark.gpu
+def test_training_with_random_numbers_and_changing_sizes():
+    def fn(x, w):
+        return (torch.rand_like(x) * x @ w).tanh().sum(0)
+
+    w = torch.randn(8, 8, device="cuda", requires_grad=True)
+    calls = [(torch.randn(rows, 8, device="cuda"), w) for rows in (4, 4, 6, 4, 6, 6)]
+    compile = compiler(dynamic=True, cuda_graphs=True)
+    with counting_replays() as replay:
+        check(fn, *calls[0], then=calls[1:], compile=compile, backward=True)
+    assert replay.call_count == 8
+
+
+@pytest.mark.gpu
+def test_capture_from_outside():
+    x, compiled = torch.zeros(8, device="cuda"), replaying(lambda x: x.add_(1) * 2)
+    compiled(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = compiled(x)
+    graph.replay()
+    graph.replay()
+    assert (x.tolist(), y.tolist()) == ([3] * 8, [6] * 8)
+
+
+def all_reduce_inside(name, device):
+    def fn(x):
+        dist.all_reduce(x.cos_())
+        return x + 1
+
+    torch.manual_seed(dist.get_rank())
+    x = torch.randn(64, device=device)
+    with counting_replays() as replay:
+        check(fn, x, then=[(x,)] * 3, compile=replaying)
+    assert replay.call_count == 3
+
+
+@pytest.mark.parametrize("mode", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("name", ["all_reduce"])
+def test_collectives_are_replayed(name, mode, request):
+    assert_passes(request, all_reduce_inside, 2, mode)
+
+
+@pytest.mark.parametrize(
+    ("fn", "replayable"),
+    [
+        (lambda x: x.sin_().sum(), True),
+        (lambda x: x * x.sum().item(), False),
+        (lambda x: x.nonzero(), False),
+        (lambda x: x.expand(1 << 26, 4) + 1, False),
+    ],
+)
+def test_only_what_stays_on_the_device_is_replayed(fn, replayable):
+    assert can_replay(irsched.lower(fn, (torch.ones(4),)).graph) is replayable
