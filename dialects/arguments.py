@@ -233,15 +233,14 @@ class ArgumentsAttr(Data[Arguments]):
     def parse_parameter(cls, parser: AttrParser) -> Arguments:
         def slot() -> Slot | None:
             mut = bool(parser.parse_optional_keyword("mut"))
-            named = parser.parse_optional_keyword("operand")
-            return Slot(parser.parse_integer(), mut) if named else None
+            named = (parser.parse_keyword if mut else parser.parse_optional_keyword)("operand")
+            return Slot(parser.parse_integer(allow_boolean=False), mut) if named else None
 
         with parser.in_angle_brackets():
             args, kwargs = parse_arguments(parser, slot)
             parser.parse_punctuation("->")
-            return Arguments.split(args, kwargs, parse_tree(parser, lambda: parse_literal(parser)))[
-                0
-            ]
+            returns = parse_tree(parser, lambda: parse_literal(parser) or None)
+            return Arguments.split(args, kwargs, returns)[0]
 
     def print_parameter(self, printer: Printer) -> None:
         with printer.in_angle_brackets():

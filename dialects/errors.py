@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
 from xdsl.dialects.builtin import FileLineColLoc
 from xdsl.ir import Attribute
 from xdsl.utils.exceptions import DiagnosticException
@@ -13,6 +16,11 @@ def place(location: Attribute) -> str:
         return ""
     column = f":{location.column.data}" if location.column.data else ""
     return f"{location.filename.data}:{location.line.data}{column}"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to append that offers the nearest name, or nothing."""
+    return "".join(f" Did you mean {x}?" for x in get_close_matches(name, list(known), 1))
 
 
 class IRError(DiagnosticException):

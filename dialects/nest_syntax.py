@@ -15,8 +15,9 @@ from irsched.dialects.arguments import parse_literal, spell_number
 from irsched.dialects.dtypes import BOOL, DType
 from irsched.dialects.index import Index, Loop, spell_atom
 from irsched.dialects.nest import ATOMICS, Nest, Store
+from irsched.dialects.ranges import less
 from irsched.dialects.scalar import OPERATIONS, REDUCTIONS, Scalar
-from irsched.dialects.types import parse_dtype, parse_index
+from irsched.dialects.types import MAX_RANK, check_product, parse_dtype, parse_index
 
 
 def print_nests(printer: Printer, nests: Sequence[Nest], buffer: Callable[[int], object]) -> None:
@@ -68,9 +69,12 @@ class _NestParser:
         self.values: dict[str, Scalar] = {}
 
     def nest(self) -> Nest:
-        parser, stores = self.parser, []
+        parser, at, stores = self.parser, self.parser.pos, []
         rows = self.loop_list(inner=False)
         columns = self.loop_list(inner=True) if parser.parse_optional_keyword("reduce") else []
+        if len(self.loops) > MAX_RANK:
+            parser.raise_error(f"a nest may have at most {MAX_RANK} loops", at)
+        check_product(parser, (loop.extent for loop in self.loops.values()), at)
         parser.parse_punctuation("{", " or a loop such as i0 < 8")
         while not parser.parse_optional_punctuation("}"):
             if parser.parse_optional_keyword("store"):
@@ -90,6 +94,8 @@ class _NestParser:
             at, name = parser.pos, parser.parse_identifier()
             parser.parse_punctuation("<")
             loops.append(Loop(int(name[1:]), parse_index(parser), inner))
+            if less(loops[-1].extent, 0):
+                parser.raise_error(f"the extent of {name} cannot be negative", at)
             if loops[-1].name != name or self.loops.setdefault(name, loops[-1]) is not loops[-1]:
                 parser.raise_error(f"the loop {name} is repeated or misspelt", at)
             parser.parse_optional_punctuation(",")

@@ -15,7 +15,7 @@ from irsched.dialects.arguments import Mut, Slot
 from irsched.dialects.index import ONE, Symbol
 from irsched.dialects.nest import Nest, renumber
 from irsched.dialects.nest_syntax import BodyAttr, parse_nests, print_nests
-from irsched.dialects.step import Step, version_of
+from irsched.dialects.step import Step, parse_value, version_of
 from irsched.dialects.types import OBJECT, TensorType, is_tensor, layout_of
 
 # Calls with one of the first three effects keep their order among themselves. A pinned call
@@ -59,6 +59,10 @@ class CallOp(Step):
     def check(self) -> None:
         if not self.target:
             raise self.fail('needs the name of an operator, such as "aten.mm.default"')
+        if "effects" in self.attributes and self.attributes["effects"] != string_array(
+            self.effects
+        ):
+            raise self.fail('needs a list of strings as effects, such as ["random"]')
         if unknown := [effect for effect in self.effects if effect not in EFFECTS]:
             raise self.fail(f'has the effect "{unknown[0]}", not one of {", ".join(EFFECTS)}')
 
@@ -121,7 +125,7 @@ class KernelOp(Step):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         def buffer() -> int:
-            at, value = parser.pos, parser.parse_operand()
+            at, value = parser.pos, parse_value(parser)
             if value not in kernel.values:
                 parser.raise_error("a kernel can only touch its operands", at)
             return kernel.values.index(value)

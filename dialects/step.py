@@ -54,6 +54,20 @@ from irsched.dialects.types import (
 )
 
 
+def parse_optional_value(parser: Parser) -> SSAValue | None:
+    """An operand whose type is not spelled, so it must be defined already."""
+    if (operand := parser.parse_optional_unresolved_operand()) is None:
+        return None
+    values = parser.ssa_values.get(operand.operand_name, ())
+    if operand.index >= len(values):
+        parser.raise_error(f"{operand.span.text} is not defined before this use", operand.span)
+    return values[operand.index]
+
+
+def parse_value(parser: Parser) -> SSAValue:
+    return parser.expect(lambda: parse_optional_value(parser), "expected a value such as %x")
+
+
 @irdl_op_definition
 class ViewOp(IRDLOperation):
     """Other elements of the same version. The layout counts from the start of the storage."""
@@ -64,7 +78,7 @@ class ViewOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        source = parser.parse_operand()
+        source = parse_value(parser)
         parser.parse_punctuation("->")
         return cls.create(operands=[source], result_types=[TensorType(parse_layout(parser))])
 
@@ -170,8 +184,8 @@ class Consumer(IRDLOperation):
         def operand() -> SSAValue | Mut | None:
             at = parser.pos
             if not parser.parse_optional_keyword("mut"):
-                return parser.parse_optional_operand()
-            if not is_tensor(value := parser.parse_operand()):
+                return parse_optional_value(parser)
+            if not is_tensor(value := parse_value(parser)):
                 parser.raise_error("only a tensor can be overwritten", at)
             return Mut(value)
 
@@ -297,7 +311,8 @@ class Step(Consumer):
 
     def describe(self) -> str:
         target = f' "{self.target}"' if self.target else ""
-        return self.name + target + (f" (%{self.token.name_hint})" if self.token.name_hint else "")
+        token = self.results and self.token.name_hint
+        return self.name + target + (f" (%{token})" if token else "")
 
     def describe_at(self) -> str:
         at = place(self.location)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from xdsl.ir import Attribute, Data, ParametrizedAttribute, SSAValue, TypeAttribute
@@ -12,18 +13,26 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from irsched.dialects.dtypes import DTYPES, DType
-from irsched.dialects.index import ZERO, Index, Symbol, symbol
+from irsched.dialects.index import ZERO, Index, Symbol, Window, symbol
 from irsched.dialects.layout import Layout, contiguous_strides
 from irsched.dialects.ranges import CONSTRUCTORS, less
 
-MAX_TERMS = 4096
+MAX_TERMS, MAX_RANK, INTEGER_BITS = 4096, 64, 64
 SYMBOL_NAME = re.compile(r"[suz][0-9]+")
 
 # Parses the rest of an atom that starts with the given name, if it knows the name.
 AtomParser: TypeAlias = Callable[[str], Index | None]
 
 
-def parse_index(parser: AttrParser, other_atom: AtomParser = lambda name: None) -> Index:
+def check_product(parser: AttrParser, factors: Iterable[Index], at: int) -> None:
+    """Call it before multiplying out, which could take for ever."""
+    if math.prod(max(1, len(factor.terms)) for factor in factors) > MAX_TERMS:
+        parser.raise_error(f"a product may have at most {MAX_TERMS} terms", at)
+
+
+def parse_index(parser: AttrParser, other_atom: AtomParser | None = None) -> Index:
+    """With `other_atom`, it is part of a kernel's iteration, and may have windows."""
+
     def factor() -> Index:
         at = parser.pos
         if parser.parse_optional_punctuation("-"):
@@ -35,24 +44,24 @@ def parse_index(parser: AttrParser, other_atom: AtomParser = lambda name: None) 
             parser.parse_punctuation(")")
             return inner
         name = parser.expect(parser.parse_optional_identifier, "expected an integer expression")
-        if name in CONSTRUCTORS:
+        if name in CONSTRUCTORS and (other_atom or name != Window.name):
             operands = parser.parse_comma_separated_list(parser.Delimiter.PAREN, expression)
             if len(operands) != 2 or (name != "max" and less(operands[1], 0)):
                 parser.raise_error(f"{name} takes two operands, and no negative divisor", at)
             return CONSTRUCTORS[name](*operands)
         if SYMBOL_NAME.fullmatch(name):
             return symbol(name)
-        return other_atom(name) or parser.raise_error(
+        return (other_atom and other_atom(name)) or parser.raise_error(
             f"unknown name {name}: symbols are spelled like s0, u0 or z0", at
         )
 
     def term() -> Index:
-        value = factor()
+        at, value = parser.pos, factor()
         while parser.parse_optional_punctuation("*"):
-            other = factor()
-            if len(value.terms) * len(other.terms) > MAX_TERMS:
-                parser.raise_error(f"an expression may have at most {MAX_TERMS} terms")
+            check_product(parser, [value, other := factor()], at)
             value *= other
+        if any(number.bit_length() > INTEGER_BITS for _, number in value.terms):
+            parser.raise_error(f"an integer may have at most {INTEGER_BITS} bits", at)
         return value
 
     def expression() -> Index:
@@ -79,6 +88,9 @@ def parse_layout(parser: AttrParser) -> Layout:
         return tuple(parser.parse_comma_separated_list(square, lambda: parse_index(parser)))
 
     at, dtype, shape = parser.pos, parse_dtype(parser), indices()
+    if len(shape) > MAX_RANK:
+        parser.raise_error(f"a tensor may have at most {MAX_RANK} dimensions", at)
+    check_product(parser, shape, at)
     strides = indices() if parser.parse_optional_keyword("strides") else contiguous_strides(shape)
     offset = parse_index(parser) if parser.parse_optional_keyword("offset") else ZERO
     device = parser.parse_str_literal() if parser.parse_optional_keyword("on") else None

@@ -15,9 +15,13 @@ from __future__ import annotations
 
 from collections.abc import Container
 from itertools import combinations
+from typing import cast
 
+from xdsl.dialects.builtin import IntAttr
 from xdsl.ir import Operation, SSAValue
 
+from irsched.dialects.addresses import count
+from irsched.dialects.arguments import leaves
 from irsched.dialects.collectives import Collective, WaitOp
 from irsched.dialects.errors import IRError, place
 from irsched.dialects.graph import (
@@ -33,7 +37,27 @@ from irsched.dialects.ops import FreeOp, KernelOp, MutateOp, passed_by_value
 from irsched.dialects.races import find_race
 from irsched.dialects.ranges import bounds, less
 from irsched.dialects.step import ConstantOp, Consumer, EmptyOp, Step, ViewOp, version_of
-from irsched.dialects.types import TOKEN, FutureType, is_tensor, layout_of, symbols_in
+from irsched.dialects.types import (
+    SYMBOL_NAME,
+    TOKEN,
+    FutureType,
+    IntType,
+    ObjectType,
+    TensorType,
+    is_tensor,
+    layout_of,
+    symbols_in,
+)
+
+MAX_NESTING = 32  # of brackets, and of views of views
+SIZE_BITS = 52  # leaves room to add up the sizes of many tensors in 64 bits
+_VALUE_TYPES = (TensorType, IntType, ObjectType)
+_NUMBERS: dict[str, tuple[type, ...]] = {
+    "bool": (int,),
+    "int": (int,),
+    "float": (int, float),
+    "opaque": (int, float, complex),
+}
 
 
 def verify(graph: GraphOp) -> None:
@@ -43,7 +67,7 @@ def verify(graph: GraphOp) -> None:
     steps = graph.steps
     for step in steps:
         if isinstance(step, Collective):
-            _check_waited_once(step)
+            _check_waited_once(step, steps)
     storages, writable = Storages(), set(graph.writable)
     overwriters: dict[SSAValue, Step] = {}
     for step in steps:
@@ -61,6 +85,21 @@ def verify(graph: GraphOp) -> None:
     _check_chains(steps)
 
 
+def check_limits(graph: GraphOp) -> None:
+    """Raises for what no real program reaches, and the passes therefore do not expect."""
+    depths: dict[SSAValue, int] = {}
+    for op in (graph, *graph.block.ops):
+        if isinstance(op, ViewOp):
+            depths[op.result] = depths.get(op.source, 0) + 1
+            if depths[op.result] > MAX_NESTING:
+                raise _fail(op, f"ends a chain of more than {MAX_NESTING} views")
+        layouts = map(layout_of, filter(is_tensor, graph.inputs if op is graph else op.results))
+        sizes = [size for x in layouts for size in (x.numel, x.span, *x.shape)]
+        sizes += [count(nest.loops) for nest in op.nests] if isinstance(op, KernelOp) else []
+        if any(graph.estimate(size).bit_length() > SIZE_BITS for size in sizes):
+            raise _fail(op, f"has a size beyond the limit of 2^{SIZE_BITS} elements")
+
+
 def _name(value: SSAValue) -> str:
     return f"%{value.name_hint}" if value.name_hint else "a value"
 
@@ -76,6 +115,12 @@ def _check_structure(graph: GraphOp) -> None:
         raise _fail(graph, "must be one block that ends in irs.return")
     if not all(0 <= index.data < len(graph.inputs) for index in graph.writable_inputs):
         raise _fail(graph, "lists as writable an input that it does not have")
+    if not all(isinstance(value.type, _VALUE_TYPES) for value in graph.inputs):
+        raise _fail(graph, "takes only tensors, ints and objects")
+    for name, hint in graph.hints.data.items():
+        known = SYMBOL_NAME.fullmatch(name) and isinstance(hint, IntAttr)
+        if not known or (cast(IntAttr, hint).data < 0 and not Symbol(name).signed):
+            raise _fail(graph, f"has a hint for {name}, which must be a value of a symbol like s0")
     defined: set[SSAValue] = set(graph.inputs)
     for op in graph.block.ops:
         if not isinstance(op, Step | ViewOp | EmptyOp | ConstantOp) and op is not graph.terminator:
@@ -91,7 +136,7 @@ def _check_structure(graph: GraphOp) -> None:
             _check_view(op)
         elif isinstance(op, ConstantOp):
             layout, elements = layout_of(op.result), op.elements.data.values
-            numbers = all(isinstance(x, int | float | complex) for x in elements)
+            numbers = all(isinstance(x, _NUMBERS[layout.dtype.kind]) for x in elements)
             if not numbers or layout.numel.value != len(elements) or not layout.is_contiguous:
                 raise _fail(op, f"needs a number for each element of a contiguous {layout}")
         for value in op.results if not isinstance(op, ViewOp) else ():
@@ -115,8 +160,12 @@ def _check_consumer(op: Consumer) -> None:
         if op.arguments.returns is not None and not op.RETURNS:
             raise op.fail("gives no new values, so it takes no `->`")
         versions = op.version_types(op.overwritten, op.values)
-        if list(op.result_types) != [*versions, *(value.type for value in op.fresh), TOKEN]:
+        fresh = [value.type for value in op.fresh if isinstance(value.type, _VALUE_TYPES)]
+        promised = sum(map(bool, leaves(op.arguments.returns)))
+        if list(op.result_types) != [*versions, *fresh, TOKEN] or len(fresh) != promised:
             raise op.fail("must give the next versions, its new values and a token")
+    elif len(slots) < len(op.operands):
+        raise op.fail("takes no tokens")
     op.check()
 
 
@@ -157,13 +206,14 @@ def _check_symbols(graph: GraphOp) -> None:
             raise _fail(op, f"uses {unknown[0]}, which no input or earlier result binds")
 
 
-def _check_waited_once(start: Collective) -> None:
+def _check_waited_once(start: Collective, steps: list[Step]) -> None:
     waits = [use.operation for use in start.future.uses if isinstance(use.operation, WaitOp)]
     if not waits:
         raise start.fail("is never waited for: a future has exactly one wait")
     if len(waits) > 1:
-        raise waits[0].fail(
-            f"waits for {start.describe_at()}, as {waits[1].describe_at()} does: "
+        first, second, *_ = sorted(waits, key=steps.index)
+        raise second.fail(
+            f"waits for {start.describe_at()}, as {first.describe_at()} does: "
             "a future has exactly one wait"
         )
 
@@ -173,6 +223,7 @@ def _check_writable(
 ) -> None:
     if is_lent(storage) and (storage not in writable or isinstance(step, FreeOp)):
         why = "is not the graph's to free" if storage in writable else "is not a mut input"
+        why = "is a constant" if isinstance(storage.owner, ConstantOp) else why
         raise step.fail(f"overwrites {_name(storage)}, which {why}")
     if is_returned(version):
         raise step.fail(f"overwrites {_name(version)}, whose old version irs.return returns")

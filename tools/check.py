@@ -23,9 +23,7 @@ from irsched.tools.shell import command_parser, read_text, run_command, shown
 
 
 def read_graphs(path: str) -> list[GraphOp]:
-    if not (graphs := graphs_in(parse(read_text(path), shown(path)))):
-        raise IRError("there is no irs.graph here", f"{shown(path)}:1:1")
-    return graphs
+    return graphs_in(parse(read_text(path), shown(path)))
 
 
 def _files_by_rank(paths: Sequence[str]) -> list[list[str]]:

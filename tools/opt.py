@@ -5,6 +5,8 @@ examples:
   irsched-opt graph.mlir -p default --emit python   compile it
   irsched-opt graph.mlir -p 'elide-copies,shuffle{seed=3}' -o graph.mlir
   irsched-opt graph.mlir -p default --emit report   why copies stay and fusions are refused
+
+The exit status is 0 on success, 1 if the input or the pipeline is refused, and 2 for a bad flag.
 """
 
 from __future__ import annotations
@@ -77,16 +79,14 @@ def _parts(text: str, split: bool) -> Iterator[tuple[str, int]]:
 
 def _process(
     args: argparse.Namespace, passes: Sequence[GraphPass], text: str, line: int, times: Counter[str]
-) -> str:
-    file, printed, clock = shown(args.file), [], time.perf_counter_ns()
+) -> Iterator[str]:
+    file, clock = shown(args.file), time.perf_counter_ns()
 
     def charge(name: str) -> None:
         nonlocal clock
         times[name] -= clock - (clock := time.perf_counter_ns())
 
     graphs = graphs_in(parse(text, file, line))
-    if not graphs:
-        raise IRError("there is no irs.graph here", f"{file}:{line}:1")
     charge("(parse)")
     for graph in graphs:
         for stage in passes:
@@ -94,30 +94,33 @@ def _process(
             charge(stage.name)
             if args.print_between_passes:
                 verify(graph)
-                printed.append(f"// IR after {stage.name}\n{to_text(graph, own_file=file)}")
+                yield f"// IR after {stage.name}\n{to_text(graph, own_file=file)}"
                 charge("(print)")
         if passes:
             verify(graph)
         charge("(verify)")
-        if not (printed and args.emit == "ir"):
-            printed.append(_EMITTERS[args.emit](graph, file))
+        if not (args.print_between_passes and passes and args.emit == "ir"):
+            yield _EMITTERS[args.emit](graph, file)
         charge("(print)")
-    return "".join(printed)
 
 
 def _run(args: argparse.Namespace) -> int:
     if args.list_passes:
         write_text(args.output, _pass_list())
         return 0
-    passes, times, outputs = parse_passes(args.passes), Counter[str](), []
-    for text, line in _parts(read_text(args.file), args.split_input_file):
+    passes, times, outputs = parse_passes(args.passes), Counter[str](), list[str]()
+    for number, (text, line) in enumerate(_parts(read_text(args.file), args.split_input_file)):
+        outputs += [f"{SEPARATOR}\n"] * (number > 0)
         try:
-            outputs.append(_process(args, passes, text, line, times))
+            for output in _process(args, passes, text, line, times):
+                outputs.append(output)
         except IRError as error:
             if not args.verify_diagnostics:
+                if args.print_between_passes:  # how far it got is what the user came to see
+                    sys.stderr.writelines(outputs)
                 raise
             outputs.append(f"{diagnostic(error)}\n")
-    write_text(args.output, f"{SEPARATOR}\n".join(outputs))
+    write_text(args.output, "".join(outputs))
     for name, nanoseconds in times.items() if args.time_passes else ():
         print(f"{nanoseconds / 1e6:10.1f} ms  {name}", file=sys.stderr)
     return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import sys
@@ -38,34 +39,41 @@ def shown(path: str) -> str:
 
 
 def read_text(path: str) -> str:
-    with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
-        try:
-            text = file.read(MAX_INPUT_BYTES + 1)
-        except UnicodeDecodeError:
-            raise IRError("this is not UTF-8 text", shown(path)) from None
-    if len(text) > MAX_INPUT_BYTES:
+    """The text without a byte order mark, and with every line ending as `\\n`."""
+    with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+        raw = file.read(MAX_INPUT_BYTES + 1)
+    if len(raw) > MAX_INPUT_BYTES:
         raise IRError(f"this is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB", shown(path))
+    text = re.sub(r"\r\n?", "\n", raw.decode("utf-8-sig", errors="surrogateescape"))
+    if binary := re.search("[\0\udc80-\udcff]", text):
+        at = binary.start()
+        line, column = text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at)
+        raise IRError("this is not UTF-8 text", f"{shown(path)}:{line}:{column}")
     return text
 
 
 def write_text(path: str, text: str) -> None:
     """A file is replaced whole or not at all."""
-    target = Path(path).resolve()
-    if path == "-" or (target.exists() and not target.is_file()):
-        with open(1 if path == "-" else path, "w", encoding="utf-8", closefd=path != "-") as file:
-            file.write(text)
+    raw = text.encode(errors="replace")  # the name of a file need not be UTF-8
+    if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+        with open(1 if path == "-" else path, "wb", closefd=path != "-") as file:
+            file.write(raw)
         return
-    if not target.parent.is_dir():
-        raise IRError("its folder does not exist", path)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        (draft := Path(folder, target.name)).write_text(text, encoding="utf-8")
-        if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
+    target = Path(os.path.realpath(path))
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            (draft := Path(folder, target.name)).write_bytes(raw)
+            if target.exists():
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+    except OSError as error:
+        raise IRError(f"cannot write this: {error.strerror}", path) from None
 
 
 def diagnostic(error: IRError) -> str:
-    return f"{error.at}: error: {error.message}" if error.at else f"error: {error.message}"
+    """It may quote the input, so characters that would steer a terminal are escaped."""
+    text = f"{error.at}: error: {error.message}" if error.at else f"error: {error.message}"
+    return "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in text)
 
 
 def run_command(body: Callable[[], int]) -> int:
