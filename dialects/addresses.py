@@ -157,7 +157,12 @@ def invert(address: Index, target: Index) -> Preimage | None:
         loop: extent - 1 - window(digit, extent) if loop in backward else window(digit, extent)
         for loop, (digit, extent) in zip(order, pairs, strict=False)
     }
-    return Preimage(loops, tuple(pair for pair in pairs if not within(*pair)))
+    conditions = [pair for pair in pairs if not within(*pair)]
+    # Those proofs take each divisor to be positive, but a loop of `address` may be empty.
+    running = [atom.extent for atom in target.nested_atoms if isinstance(atom, Bounded)]
+    running += [extent for _, extent in conditions]
+    conditions += [(ZERO, n) for n in dict.fromkeys(positive) if not less(0, n, running)]
+    return Preimage(loops, tuple(conditions))
 
 
 def solve(address: Index, target: Index) -> dict[Loop, Index] | None:

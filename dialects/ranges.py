@@ -53,7 +53,7 @@ def _least(atom: Atom, positive: Positive) -> int | None:
         match fact.terms:
             case [((only,), k), ((), c)] if only == atom and k > 0 and c < 1:
                 bounds.append(-((c - 1) // k))
-            case [(monomial, k)] if known and atom in monomial and k > 0:
+            case terms if known and terms and all(atom in monomial for monomial, _ in terms):
                 bounds.append(1)
     if isinstance(atom, Max):
         bounds += [x.value for x in atom.operands if x.value is not None and x.value > 0]
