@@ -45,6 +45,7 @@ OPERATIONS = {
     **_each("atan2 hypot", Operation(2, _FLOATS, slow=True)),
     "bitwise_not": Operation(1, _BITS),
     **_each("bitwise_and bitwise_or bitwise_xor", Operation(2, _BITS)),
+    **_each("bitwise_left_shift bitwise_right_shift", Operation(2, ("int",))),
     **_each("eq ne", Operation(2, _ANY, predicate=True)),
     **_each("lt le gt ge", Operation(2, _NUMBERS, predicate=True)),
     **_each(" ".join(REDUCTIONS), Operation(1, _NUMBERS)),

@@ -80,7 +80,7 @@ class _Lowering:
     def run(self, atomics: bool) -> None:
         call, name = self.call, operator_name(self.call)
         args, kwargs = call.spelled()
-        in_place = name.endswith("_")
+        in_place = name.endswith("_") and not name.startswith("__")
         require(call.arguments.written == ((0,) if in_place else ()))
         require(all(map(is_tensor, call.fresh)) and bool(call.fresh) != in_place)
         # An in-place operator with no rule of its own is its functional form and then a copy.

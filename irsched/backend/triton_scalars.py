@@ -13,12 +13,10 @@ _INFIX = {
     **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
+_IN_PRELUDE = "maximum minimum floor_divide remainder bitwise_left_shift bitwise_right_shift"
 # By the operation, or by it and the operands' kind or type. The rest are libdevice's, by name.
 _FORMS: dict[str | tuple[str, object], str] = {
-    **{
-        op: f"prelude.{op}({{}}, {{}})"
-        for op in ("maximum", "minimum", "floor_divide", "remainder")
-    },
+    **{op: f"prelude.{op}({{}}, {{}})" for op in _IN_PRELUDE.split()},
     "abs": "tl.abs({})",
     "bitwise_not": "~{}",
     "where": "tl.where({}, {}, {})",
@@ -72,6 +70,8 @@ def _is_plain_number(value: Scalar) -> bool:
     """Whether it means the same as a Python literal beside an operand of its type."""
     if value.op != "const" or value.dtype is BOOL:
         return False
+    if value.dtype is F64:
+        return False  # a comparison would round the literal to float32
     return 1e-30 < abs(value.number) < 2**31 or repr(value.number) in ("0", "0.0")
 
 

@@ -7,7 +7,7 @@ one row into a pass over a whole tensor.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,15 +20,19 @@ from torch._prims_common import is_contiguous_or_false
 _CHOSEN = """
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
     _fused_rms_norm _fused_rms_norm_backward native_batch_norm_backward
+    native_batch_norm _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
-    embedding_dense_backward native_dropout_backward slice_backward select_backward
+    embedding_dense_backward slice_backward select_backward
     nll_loss_forward nll_loss_backward mse_loss mse_loss_backward huber_loss huber_loss_backward
     smooth_l1_loss smooth_l1_loss_backward binary_cross_entropy_with_logits
     stack logsumexp _safe_softmax nan_to_num xlogy
     hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward
     elu elu_backward softplus softplus_backward leaky_relu_backward mish mish_backward
-    glu glu_backward
+    glu glu_backward celu hardshrink softshrink
+    log_sigmoid_forward log_sigmoid_backward logit logit_backward logaddexp
+    _prelu_kernel _prelu_kernel_backward nll_loss2d_forward nll_loss2d_backward
 """
+_IN_PLACE = "celu elu hardsigmoid hardswish hardtanh logit mish nan_to_num xlogy"
 aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 
 
@@ -43,6 +47,24 @@ def _put_under_mask(
         return NotImplemented
     spread = mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim()))
     return aten.copy.default(torch.empty_like(x), torch.where(spread, value, x))
+
+
+def _by_copy(functional: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Only `lower` meets in-place operators: torch.compile has made them functional."""
+    return x.copy_(functional(x, *args, **kwargs))
+
+
+def _unless_updating(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """A batch norm that updates its statistics does not say so in its schema: it stays whole."""
+
+    def batch_norm(
+        x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
+    ) -> Any:
+        if training and (mean is not None or var is not None):
+            return NotImplemented
+        return decomposition(x, weight, bias, mean, var, training, *rest)
+
+    return batch_norm
 
 
 def _on_contiguous(op: OpOverload[..., Any]) -> Callable[..., Any]:
@@ -64,6 +86,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     chosen = [getattr(aten, name) for name in _CHOSEN.split() if hasattr(aten, name)]
     found: dict[Any, Callable[..., Any]] = get_decompositions(chosen)
     table = {op: fn for op, fn in found.items() if not op._schema.is_mutable}
+    table[aten.native_batch_norm.default] = _unless_updating(table[aten.native_batch_norm.default])
+    for name in _IN_PLACE.split():
+        functional, in_place = getattr(aten, name), getattr(aten, f"{name}_")
+        for overload in in_place.overloads():
+            table[getattr(in_place, overload)] = partial(_by_copy, getattr(functional, overload))
     table[aten.index_put.default] = _put_under_mask
     for op in (c10d.all_reduce, c10d.all_reduce_coalesced, c10d.broadcast):
         table[op.default] = _on_contiguous(op.default)

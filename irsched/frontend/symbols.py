@@ -97,7 +97,9 @@ class Symbols:
         facts = value.node.shape_env
         if self.may_guard:
             bool(is_one)
-        elif is_one is not True and not facts._maybe_evaluate_static(is_one.node.expr, axioms=facts.get_axioms()):
+        elif is_one is not True and not facts._maybe_evaluate_static(
+            is_one.node.expr, axioms=facts.get_axioms()
+        ):
             raise Unsupported(f"the size {value} is 1 now, but need not stay so")
         return ONE
 

@@ -67,7 +67,8 @@ class _Evaluation:
             return found
         a, b = map(self.index, atom.operands)
         if isinstance(atom, Window):
-            return a
+            # Masked lanes repeat a live one, so that they cannot divide by zero or fail a check.
+            return torch.minimum(a, b - 1).clamp(min=0)
         if isinstance(atom, Max):
             return torch.maximum(a, b)
         return a // b.clamp(min=1) if isinstance(atom, FloorDiv) else a % b.clamp(min=1)
@@ -100,16 +101,10 @@ class _Evaluation:
         if (view := self.strided(load)) is not None:
             return view.clone() if load.buffer in self.nest.written else view
         flat, address = self.elements(load), self.index(load.address)
-        if not flat.numel():
+        windows = (x for x in load.address.nested_atoms if isinstance(x, Window))
+        if not flat.numel() or any(self.number(x.extent) <= 0 for x in windows):
             return torch.ones_like(address, dtype=dtype)
-        windows = [
-            self.inside(*x.operands) for x in load.address.nested_atoms if isinstance(x, Window)
-        ]
-        if not windows:
-            return flat[address]
-        # Lanes that are masked off give 1, which is safe to divide by.
-        live = reduce(operator.and_, windows)
-        return torch.where(live, flat[address * live], self.full(1, dtype))
+        return flat[address]
 
     def inside(self, index: Index, extent: Index) -> Tensor:
         at = self.index(index)

@@ -107,6 +107,17 @@ def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def bitwise_left_shift(x: tl.tensor, by: tl.tensor) -> tl.tensor:
+    """A count that is negative or too large shifts everything out."""
+    return tl.where((by >= 0) & (by < x.dtype.primitive_bitwidth), x << by, 0)
+
+
+@triton.jit
+def bitwise_right_shift(x: tl.tensor, by: tl.tensor) -> tl.tensor:
+    return tl.where((by >= 0) & (by < x.dtype.primitive_bitwidth), x >> by, -(x < 0).to(x.dtype))
+
+
+@triton.jit
 def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """For integers. A negative exponent gives 0, unless the base is 1 or -1."""
     square, bits = _promote(a, b)

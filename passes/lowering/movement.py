@@ -90,10 +90,17 @@ def index_at(indices: Tensor, position: Position, size: Index, wraps: bool = Fal
     return lookup(where(value < 0, value + of_index(size), value) if wraps else value, size)
 
 
-def gathered(x: Tensor, position: Position) -> Scalar:
+def checked_address(x: Tensor, position: Position) -> Index:
     """Without broadcasting, so that an index into a dimension of one element is checked too."""
     require(len(position) == x.rank)
-    return load(x.buffer, x.dtype, x.layout.address(position))
+    address = x.layout.address(position)
+    # A stride of zero would drop an index, and its check with it.
+    require(all(atom in address.lookups for at in position for atom in at.lookups))
+    return address
+
+
+def gathered(x: Tensor, position: Position) -> Scalar:
+    return load(x.buffer, x.dtype, checked_address(x, position))
 
 
 class AdvancedIndex:

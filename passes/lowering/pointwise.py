@@ -20,8 +20,10 @@ from irsched.dialects.scalar import (
     where,
 )
 from irsched.passes.lowering.rule import (
+    RULES,
     Function,
     Position,
+    Rule,
     Tensor,
     element,
     filled,
@@ -35,9 +37,12 @@ _FLOATS, _NUMBERS, _ANY = ("float",), ("int", "float"), ("bool", "int", "float")
 
 
 def pointwise(
-    names: str, kinds: tuple[str, ...] = _NUMBERS, predicate: bool = False
+    names: str, kinds: tuple[str, ...] = _NUMBERS, predicate: bool = False, rounded: bool = False
 ) -> Callable[[Function], Function]:
-    """Registers a formula. It gets tensors and numbers as values of the type to compute in."""
+    """Registers a formula. It gets tensors and numbers as values of the type to compute in.
+
+    Numbers from the host keep their precision, unless they are `rounded` to the operands' type.
+    """
 
     def lower(formula: Formula, out: Tensor, *args: Any, **kwargs: Any) -> Nest:
         common = promoted(args)
@@ -49,8 +54,8 @@ def pointwise(
         def value(x: Any, position: Position) -> Any:
             if x is None or isinstance(x, str):
                 return x
-            # Arithmetic keeps the full precision of a number from the host.
-            rounds = predicate or common is BOOL or (isinstance(x, Tensor) and not x.layout.device)
+            on_device = isinstance(x, Tensor) and not x.layout.device
+            rounds = on_device or rounded or predicate or common is BOOL
             return cast(element(x, position, common if rounds else working), working)
 
         return filled(
@@ -82,7 +87,17 @@ def _operation(name: str, arity: int, *args: Scalar) -> Scalar:
 
 for _name, _op in OPERATIONS.items():
     if _name not in REDUCTIONS:
-        pointwise(_name, _op.kinds, _op.predicate)(partial(_operation, _name, _op.arity))
+        _register = pointwise(_name, _op.kinds, _op.predicate, _name not in ("mul", "floor_divide"))
+        _register(partial(_operation, _name, _op.arity))
+RULES.update(__lshift__=RULES["bitwise_left_shift"], __rshift__=RULES["bitwise_right_shift"])
+
+
+def _to_whole(name: str, x: Scalar) -> Scalar:
+    return apply(name, x) if x.dtype.kind == "float" else x
+
+
+for _name in ("floor", "ceil", "trunc", "round"):
+    pointwise(_name)(partial(_to_whole, _name))
 
 
 def _scaled(x: Scalar, factor: Scalar | None) -> Scalar:
@@ -105,7 +120,7 @@ def _rsub(a: Scalar, b: Scalar, alpha: Scalar | None = None) -> Scalar:
 
 
 @pointwise("div")
-def _div(a: Scalar, b: Scalar, rounding_mode: str | None = None) -> Scalar:
+def _div(a: Scalar, b: Scalar, *, rounding_mode: str | None = None) -> Scalar:
     if rounding_mode == "floor":
         return apply("floor_divide", a, b)
     if a.dtype.kind == "int":
@@ -114,7 +129,16 @@ def _div(a: Scalar, b: Scalar, rounding_mode: str | None = None) -> Scalar:
     return apply("trunc", a / b) if rounding_mode else a / b
 
 
-@pointwise("pow")
+def _unless_truncating_halves(divide: Rule, out: Tensor, *args: Any, **kwargs: Any) -> Nest:
+    """Eager may round such a quotient to 16 bits first, and so get the next whole number."""
+    require(kwargs.get("rounding_mode") != "trunc" or out.dtype.arithmetic is out.dtype)
+    return divide(out, *args, **kwargs)
+
+
+rule("div")(partial(_unless_truncating_halves, RULES["div"]))
+
+
+@pointwise("pow", rounded=True)
 def _pow(base: Scalar, exponent: Scalar) -> Scalar:
     # Eager has the same shortcuts, and they differ from pow at zeros and infinities.
     shortcuts: dict[float, Callable[[], Scalar]] = {
@@ -200,10 +224,35 @@ pointwise("silu", _FLOATS)(lambda x: x * apply("sigmoid", x))
 pointwise("sigmoid_backward", _FLOATS)(lambda grad, y: grad * (1 - y) * y)
 pointwise("tanh_backward", _FLOATS)(lambda grad, y: grad * (1 - y * y))
 pointwise("threshold_backward")(lambda g, x, limit: where(apply("le", x, limit), number(0, g), g))
-pointwise("isnan", _ANY, predicate=True)(lambda x: apply("ne", x, x))
-pointwise("isinf", _FLOATS, predicate=True)(
-    lambda x: apply("eq", apply("abs", x), number(math.inf, x))
+pointwise("threshold")(lambda x, limit, value: where(apply("le", x, limit), value, x))
+pointwise("native_dropout_backward")(lambda grad, mask, scale: grad * mask * scale)
+pointwise("hardshrink_backward softshrink_backward", _FLOATS)(
+    lambda grad, x, limit: where(apply("le", apply("abs", x), limit), number(0, grad), grad)
 )
+pointwise("frac", _FLOATS)(lambda x: x - apply("trunc", x))
+pointwise("isnan", _ANY, predicate=True)(lambda x: apply("ne", x, x))
+
+
+def _is(wanted: float, x: Scalar) -> Scalar:
+    return apply("eq", x, number(wanted, x)) if x.dtype.kind == "float" else const(False, BOOL)
+
+
+pointwise("isinf", predicate=True)(lambda x: _is(math.inf, apply("abs", x)))
+pointwise("isposinf", predicate=True)(partial(_is, math.inf))
+pointwise("isneginf", predicate=True)(partial(_is, -math.inf))
+
+
+@pointwise("signbit", predicate=True)
+def _signbit(x: Scalar) -> Scalar:
+    return (apply("copysign", number(1, x), x) if x.dtype.kind == "float" else x) < 0
+
+
+def _ignoring_nan(op: str, a: Scalar, b: Scalar) -> Scalar:
+    return where(apply("ne", a, a), b, where(apply("ne", b, b), a, apply(op, a, b)))
+
+
+pointwise("fmax")(partial(_ignoring_nan, "maximum"))
+pointwise("fmin")(partial(_ignoring_nan, "minimum"))
 
 
 def _logical(name: str, out: Tensor, *operands: Tensor) -> Nest:
@@ -230,11 +279,15 @@ def _masked_fill(out: Tensor, x: Tensor, mask: Tensor, value: Any) -> Nest:
     return _where(out, mask, value, x)
 
 
-@rule("_to_copy convert_element_type scalar_tensor")
-def convert(
-    out: Tensor, x: Any, *dtype: Any, pin_memory: bool | None = None, **placement: Any
-) -> Nest:
-    require(not pin_memory)
+def _shown_by_output(placement: dict[str, Any]) -> None:
+    """A factory's keywords must say nothing that the layout of its output does not."""
+    known = ("dtype", "layout", "device", "memory_format", "non_blocking")
+    require(all(name in known or not value for name, value in placement.items()))
+
+
+@rule("_to_copy scalar_tensor")
+def convert(out: Tensor, x: Any, **placement: Any) -> Nest:
+    _shown_by_output(placement)
     return filled(out, lambda at: element(x, at, out.dtype))
 
 
@@ -242,6 +295,7 @@ def _constant(value: int, out: Tensor, *like: Any, **placement: Any) -> Nest:
     return convert(out, value, **placement)
 
 
+rule("convert_element_type")(lambda out, x, dtype: convert(out, x))
 rule("zero zeros zeros_like new_zeros")(partial(_constant, 0))
 rule("ones ones_like new_ones")(partial(_constant, 1))
 rule("fill full full_like")(lambda out, like, value, **kw: convert(out, value, **kw))
@@ -249,7 +303,14 @@ rule("new_full")(lambda out, like, size, value, **kw: convert(out, value, **kw))
 rule("copy")(lambda out, like, source, non_blocking=False: convert(out, source))
 
 
-def _steps(out: Tensor, start: Any, step: Any) -> Nest:
+@rule("eye")
+def _eye(out: Tensor, n: Any, m: Any = None, **placement: Any) -> Nest:
+    _shown_by_output(placement)
+    return filled(out, lambda at: apply("eq", *map(of_index, at)))
+
+
+def _steps(out: Tensor, start: Any, step: Any, **placement: Any) -> Nest:
+    _shown_by_output(placement)
     floats = F64 if out.dtype is F64 else F32
     working: DType = I64 if out.dtype.kind == "int" else floats
     require(working is floats or float not in (type(start), type(step)))
@@ -265,10 +326,10 @@ def _steps(out: Tensor, start: Any, step: Any) -> Nest:
 
 @rule("arange")
 def _arange(out: Tensor, start: Any, end: Any = None, step: Any = 1, **placement: Any) -> Nest:
-    return _steps(out, 0 if end is None else start, step)
+    return _steps(out, 0 if end is None else start, step, **placement)
 
 
-rule("iota")(lambda out, length, start, step, **placement: _steps(out, start, step))
+rule("iota")(lambda out, length, start, step, **placement: _steps(out, start, step, **placement))
 
 
 def _triangle(keep: str, out: Tensor, x: Tensor, diagonal: Any = 0) -> Nest:

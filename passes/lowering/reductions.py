@@ -56,14 +56,27 @@ class Rows:
 
 
 def _plain(
-    op: str, out: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False, **dtype: Any
+    op: str, out: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Nest:
     rows = Rows(x, dim)
+    require(dim != () or out.layout.numel == ONE)  # to prims it means no dimension
     return rows.nest(out, rows.reduce(op, rows.value(out.dtype)))
 
 
 for _name in ("sum", "prod", "amax", "amin"):
     rule(_name)(partial(_plain, _name))
+
+
+@rule("aminmax")
+def _aminmax(out: Outputs, x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Nest:
+    rows = Rows(x, dim)
+    return rows.nest(out, *(rows.reduce(op, rows.value(x.dtype)) for op in ("amin", "amax")))
+
+
+@rule("count_nonzero")
+def _count_nonzero(out: Tensor, x: Tensor, dim: Dims = None) -> Nest:
+    rows = Rows(x, dim)
+    return rows.nest(out, rows.reduce("sum", cast(rows.value(BOOL), out.dtype)))
 
 
 def _logical(op: str, out: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Nest:
@@ -78,7 +91,9 @@ rule("all")(partial(_logical, "amin"))
 
 
 @rule("mean")
-def _mean(out: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False, **dtype: Any) -> Nest:
+def _mean(
+    out: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Nest:
     require(out.dtype.kind == "float")
     rows = Rows(x, dim)
     return rows.nest(out, rows.mean(rows.value(out.dtype)))
@@ -120,8 +135,9 @@ def _spread(
     correction: Any = None,
     keepdim: bool = False,
 ) -> Nest:
-    require(x.dtype.kind == "float" and not isinstance(dim, bool))
+    require(x.dtype.kind == "float" and not isinstance(dim, bool))  # a bool is `unbiased`
     rows = Rows(x, dim)
+    require(dim != () or isinstance(out, tuple) or out.layout.numel == ONE)
     mean = rows.mean(value := rows.value(x.dtype))
     freedom = rows.size(mean) - element(1 if correction is None else correction, (), mean.dtype)
     squares = rows.reduce("sum", (value - mean) * (value - mean))
@@ -134,16 +150,31 @@ rule("var var_mean")(partial(_spread, False))
 rule("std std_mean")(partial(_spread, True))
 
 
+_PLAIN_NORMS = {1: "sum", math.inf: "amax", -math.inf: "amin"}
+
+
 @rule("linalg_vector_norm")
 def _norm(
-    out: Tensor, x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False, **dtype: Any
+    out: Tensor,
+    x: Tensor,
+    ord: Any = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
 ) -> Nest:
-    require(out.dtype.kind == "float" and ord in (1, 2, math.inf))
+    require(out.dtype.kind == "float" and isinstance(ord, int | float))
     rows = Rows(x, dim)
     value = rows.value(out.dtype)
-    if ord == 2 and rows.columns:
+    size = apply("abs", value)
+    if ord == 0:
+        return rows.nest(out, rows.reduce("sum", cast(cast(value, BOOL), value.dtype)))
+    if ord in _PLAIN_NORMS or not rows.columns:
+        return rows.nest(out, rows.reduce(_PLAIN_NORMS.get(ord, "sum"), size))
+    if ord == 2:
         return rows.nest(out, apply("sqrt", rows.reduce("sum", value * value)))
-    return rows.nest(out, rows.reduce("amax" if ord == math.inf else "sum", apply("abs", value)))
+    total = rows.reduce("sum", apply("pow", size, number(ord, size)))
+    return rows.nest(out, apply("pow", total, number(1 / ord, total)))
 
 
 def _softmax(log: bool, out: Tensor, x: Tensor, dim: int, half_to_float: bool) -> Nest:

@@ -10,7 +10,7 @@ from irsched.dialects.index import ONE, Index
 from irsched.dialects.layout import loops_over
 from irsched.dialects.nest import Nest, Store
 from irsched.dialects.scalar import Scalar, cast
-from irsched.passes.lowering.movement import AdvancedIndex, index_at
+from irsched.passes.lowering.movement import AdvancedIndex, checked_address, index_at
 from irsched.passes.lowering.pointwise import is_number
 from irsched.passes.lowering.rule import Position, Tensor, element, replaced, require, rule
 
@@ -25,8 +25,8 @@ def _scattered(
     # The GPU has no atomics for narrow integers, and its float maximum drops NaN.
     require(not atomic or x.dtype in (I32, I64) or (atomic == "sum" and x.dtype.kind == "float"))
     loops, at = loops_over(shape)
-    require(x.rank and len(position := target(at)) == x.rank)
-    return Nest(loops, (), [Store(x.buffer, x.layout.address(position), value(at), atomic)])
+    require(x.rank)
+    return Nest(loops, (), [Store(x.buffer, checked_address(x, target(at)), value(at), atomic)])
 
 
 @rule("index_put_ _index_put_impl_")
@@ -57,6 +57,7 @@ def _along(
     wraps: bool = False,
 ) -> Nest:
     dim = x.dim(dim)
+    require(index.rank <= 1)
     shape = replaced(x.shape, dim, index.shape[0] if index.rank else ONE)
     return _scattered(
         x,
