@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
+from io import StringIO
 from itertools import pairwise
 
-from irsched.dialects.errors import IRError, place
+from xdsl.printer import Printer
+
+from irsched.dialects.errors import IRError, place, suggestion
 from irsched.dialects.graph import GraphOp
 from irsched.dialects.ops import ControlDepsOp
 from irsched.dialects.step import Step
@@ -37,22 +40,30 @@ def add_control_deps(graph: GraphOp, follows: Mapping[Step, Iterable[Step]]) -> 
                 editor.settle([join])
 
 
+def _steps_by_name(graph: GraphOp) -> dict[str, Step]:
+    """By the name of each result as it is printed: hints repeat, as in `%mm` and `%mm_1`."""
+    printer, named = Printer(StringIO()), {}
+    for value in (*graph.inputs, *(x for op in graph.block.ops for x in op.results)):
+        name = printer.print_ssa_value(value)
+        if isinstance(value.owner, Step):
+            named[name] = value.owner
+    return named
+
+
 @dataclass(frozen=True)
 class AddControlDeps(GraphPass):
-    """Run the named steps in the given order. A step is named by one of its results."""
+    """Run the named steps in the given order. Name a step by a result, as the IR prints it."""
 
     name = "add-control-deps"
     order: tuple[str, ...] = ()
 
     def run(self, graph: GraphOp) -> None:
-        named: dict[str, list[Step]] = {}
-        for step in graph.steps:
-            for name in {result.name_hint for result in step.results}:
-                named.setdefault(name, []).append(step)
+        named = _steps_by_name(graph)
         for name in self.order:
-            if len(found := named.get(name, [])) != 1:
-                raise IRError(f"%{name} names {len(found)} steps, not one", place(graph.location))
-        steps = [named[name][0] for name in self.order]
+            if name not in named:
+                nearest = suggestion(name, named)
+                raise IRError(f"no step gives %{name}.{nearest}", place(graph.location))
+        steps = [named[name] for name in self.order]
         follows: dict[Step, list[Step]] = {}
         for earlier, later in pairwise(steps):
             follows.setdefault(later, []).append(earlier)

@@ -16,6 +16,7 @@ def _is_mergeable(step: Step) -> bool:
     return (
         isinstance(step, CallOp)
         and step.target.startswith(_KNOWN_PURE)
+        and step.target != "python.call"  # runs a function of the user's
         and not (step.effects or step.written or is_awaited(step))
         and not any(map(overwriter_of, step.fresh))
     )

@@ -11,7 +11,7 @@ from irsched.dialects.nest import normalised
 from irsched.dialects.ops import CallOp, ItemOp, KernelOp, MutateOp
 from irsched.dialects.races import find_race
 from irsched.dialects.step import Step
-from irsched.passes.editor import Editor, GraphPass, is_awaited
+from irsched.passes.editor import Editor, GraphPass, add_remarks, is_awaited, remarks_on
 
 
 def _only_computes(step: Step) -> bool:
@@ -27,6 +27,7 @@ def _drop_stores(editor: Editor, kernel: KernelOp, dead: set[SSAValue]) -> None:
     if nests and not find_race(nests):
         smaller = KernelOp.running(nests, values, kernel.target, location=kernel.location)
         smaller.set_label(kernel.label)
+        add_remarks(smaller, remarks_on(kernel))
         editor.replace([kernel], smaller, near=kernel)
 
 
