@@ -358,7 +358,7 @@ def direct_cases(device):
     torch.manual_seed(0)
     x, y = (torch.randn(3, 4, device=device) for _ in range(2))
     whole, places = (x * 50).long(), torch.tensor([2, 0], device=device)
-    weight, positive = y[0], y[1].abs()
+    weight, positive, wild = y[0], y[1].abs(), places.new_tensor([-1, 9, 3, 3])
     f64 = edge_values(torch.float64, device)
     placed = {"dtype": torch.int32, "device": x.device, "requires_grad": False}
     statistics = (x, weight, weight, weight, positive)
@@ -379,6 +379,9 @@ def direct_cases(device):
             1,
         ),
         ("", aten._unsafe_index.Tensor, x, [None, places]),
+        ("", aten._unsafe_masked_index.default, x, wild < 4, [None, wild], 1.5),
+        ("", aten._unsafe_masked_index_put_accumulate.default, x, wild < 4, [None, wild], y),
+        ("", aten.embedding_dense_backward.default, y, wild[:3].abs(), 10, 1, True),
         ("", aten._index_put_impl_.default, x, [places], y[:2], True, False),
         ("", aten._fused_rms_norm.default, x, [4], weight, 1e-5),
         ("", aten._native_batch_norm_legit.no_stats, x, weight, weight, True, 0.1, 1e-5),

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 from torch._prims_common import is_contiguous_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 _CHOSEN = """
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
@@ -47,6 +48,26 @@ def _put_under_mask(
         return NotImplemented
     spread = mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim()))
     return aten.copy.default(torch.empty_like(x), torch.where(spread, value, x))
+
+
+def _clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Where the mask is off, an index may be out of range."""
+    pairs = zip(indices, x.shape, strict=False)
+    return [None if index is None else index.clamp(-size, size - 1) for index, size in pairs]
+
+
+def _masked_index(x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], fill: Any) -> Any:
+    if guard_or_false(x.numel() == 0):
+        return NotImplemented
+    return aten.index.Tensor(x, _clamped(x, indices)).masked_fill(~mask, fill)
+
+
+def _masked_accumulate(
+    x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], values: Tensor
+) -> Any:
+    if guard_or_false(x.numel() == 0):
+        return NotImplemented
+    return aten.index_put.default(x, _clamped(x, indices), values.masked_fill(~mask, 0), True)
 
 
 def _by_copy(functional: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -92,6 +113,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         for overload in in_place.overloads():
             table[getattr(in_place, overload)] = partial(_by_copy, getattr(functional, overload))
     table[aten.index_put.default] = _put_under_mask
+    table[aten._unsafe_masked_index.default] = _masked_index
+    table[aten._unsafe_masked_index_put_accumulate.default] = _masked_accumulate
     for op in (c10d.all_reduce, c10d.all_reduce_coalesced, c10d.broadcast):
         table[op.default] = _on_contiguous(op.default)
     return table
