@@ -12,7 +12,16 @@ from irsched.dialects.layout import Layout
 from irsched.dialects.nest import Nest
 from irsched.dialects.ranges import mod, window
 from irsched.dialects.scalar import Scalar, cast, inside, load, lookup, of_index, where
-from irsched.passes.lowering.rule import Position, Tensor, element, filled, replaced, require, rule
+from irsched.passes.lowering.rule import (
+    Position,
+    Tensor,
+    element,
+    filled,
+    overruns,
+    replaced,
+    require,
+    rule,
+)
 
 MAX_PIECES = 8  # of a cat that is one kernel: each element tests every piece
 
@@ -92,7 +101,7 @@ def index_at(indices: Tensor, position: Position, size: Index, wraps: bool = Fal
 
 def checked_address(x: Tensor, position: Position) -> Index:
     """Without broadcasting, so that an index into a dimension of one element is checked too."""
-    require(len(position) == x.rank)
+    require(len(position) == x.rank and not any(map(overruns, position, x.shape)))
     address = x.layout.address(position)
     # A stride of zero would drop an index, and its check with it.
     require(all(atom in address.lookups for at in position for atom in at.lookups))

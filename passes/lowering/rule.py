@@ -12,9 +12,10 @@ from functools import reduce
 from typing import Any, TypeVar
 
 from irsched.dialects.dtypes import BOOL, DTYPES, F32, F64, I64, U8, DType
-from irsched.dialects.index import ONE, ZERO, Index
+from irsched.dialects.index import ONE, ZERO, Index, Loop
 from irsched.dialects.layout import Layout, loops_over
 from irsched.dialects.nest import Nest, Store
+from irsched.dialects.ranges import bounds, less
 from irsched.dialects.scalar import Scalar, cast, const, load, of_index
 
 Position = Sequence[Index]
@@ -38,6 +39,13 @@ def rule(names: str) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def overruns(at: Index, size: Index) -> bool:
+    """Whether shapes in handwritten IR surely do not fit. Left a call, torch says what is wrong."""
+    if at.symbols or not all(isinstance(atom, Loop) for atom in at.atoms):
+        return False
+    return (known := bounds(at)) is not None and (less(known[0], 0) or less(size - 1, known[1]))
 
 
 @dataclass(frozen=True)
@@ -65,8 +73,10 @@ class Tensor:
     def address(self, position: Position) -> Index:
         """Broadcasts, as torch does."""
         require(len(position) >= self.rank)
-        own = zip(position[len(position) - self.rank :], self.shape, strict=True)
-        return self.layout.address([ZERO if size == ONE else at for at, size in own])
+        pairs = zip(position[len(position) - self.rank :], self.shape, strict=True)
+        own = [ZERO if size == ONE else at for at, size in pairs]
+        require(not any(map(overruns, own, self.shape)))
+        return self.layout.address(own)
 
     def at(self, position: Position) -> Scalar:
         return load(self.buffer, self.dtype, self.address(position))

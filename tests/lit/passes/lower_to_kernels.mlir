@@ -46,3 +46,12 @@ irs.graph @scatter(mut %x: f32[16], %at: i64[100], %y: f32[100]) {
   %x.new, %t = irs.call "aten.index_add_.default"(mut %x, 0, %at, %y)
   irs.return()
 }
+
+// Shapes that do not broadcast stay a call, so that torch says what is wrong with them.
+// CHECK-LABEL: @mismatched(
+// CHECK: irs.call "aten.add.Tensor"
+irs.graph @mismatched(%x: f32[8]) {
+  %half = irs.view %x -> f32[4]
+  %y, %y.t = irs.call "aten.add.Tensor"(%x, %half) -> f32[8]
+  irs.return(%y)
+}
