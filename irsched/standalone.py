@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import pickle
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,14 +41,7 @@ def _decoded(value: SSAValue, text: str) -> Any:
         if not is_tensor(value):
             return given
         return torch.as_tensor(given, dtype=torch_dtype(layout_of(value).dtype))
-    except (
-        OSError,
-        ValueError,
-        TypeError,
-        RuntimeError,
-        EOFError,
-        pickle.UnpicklingError,
-    ) as error:
+    except Exception as error:  # a damaged file can make the unpickler raise anything
         reason = (str(error).strip() or "it is empty").splitlines()[0]
         raise IRError(f"cannot read the input {value.name_hint} from {text}: {reason}") from None
 
