@@ -202,6 +202,9 @@ def test_invert_finds_the_iteration_exactly_where_there_is_one():
         loops = random_loops(rng)
         others = rng.choice([loops, random_loops(rng, most=2)])
         address, target = random_address(rng, loops), random_address(rng, others)
+        if rng.random() < 0.2:  # unrelated addresses are seldom solved
+            flipped = rng.choice(others := loops)
+            target = substitute(address, {flipped: flipped.extent - 1 - flipped.index})
         compute = lambda point, target=target: at(target, point)  # noqa: E731
         if rng.random() < 0.3:
             target, compute = random_expression(rng, others, depth=2)

@@ -1,5 +1,5 @@
 # ruff: noqa: F821  (lit defines `config`)
-"""Run with `lit -v tests/lit`, with irsched-opt and filecheck on the PATH."""
+"""Run with `lit -v tests/lit`, with the commands and filecheck on the PATH."""
 
 import os
 

@@ -194,3 +194,15 @@ irs.graph @f(mut %x: f32[8]) {
   %x.new, %t = irs.kernel(mut %x) for i0 < -8 {}
   irs.return()
 }
+
+// -----
+
+// The generic syntax numbers the operands, and can count too far.
+irs.graph @f(mut %x: f32[8]) {
+  // CHECK: .mlir:[[# @LINE + 1]]:{{[0-9]+}}: error: irs.kernel (%t) has no operand 1
+  %x.new, %t = "irs.kernel"(%x) <{arguments = #irs.arguments<(mut operand 0) -> none>, body = #irs.body< for i0 < 8 {
+    v0 = load f32 operand 1[i0]
+    store operand 0[i0] = v0
+  }>}> : (!irs.tensor<f32[8]>) -> (!irs.tensor<f32[8]>, !irs.token)
+  irs.return()
+}

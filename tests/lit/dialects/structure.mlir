@@ -498,3 +498,20 @@ irs.graph @f(mut %x: f32[8]) {
 ^entry(%x: i32):
   "irs.return"() <{arguments = #irs.arguments<() -> none>}> : () -> ()
 }) : () -> ()
+
+// -----
+
+// A return only hands values over,
+irs.graph @f(mut %x: f32[8]) {
+  // CHECK: .mlir:[[# @LINE + 1]]:{{[0-9]+}}: error: irs.return takes neither mut nor keywords
+  irs.return(mut %x)
+}
+
+// -----
+
+// and everything has finished by then.
+irs.graph @f() {
+  %t = irs.control_deps()
+  // CHECK: .mlir:[[# @LINE + 1]]:{{[0-9]+}}: error: irs.return takes no tokens
+  "irs.return"(%t) <{arguments = #irs.arguments<() -> none>}> : (!irs.token) -> ()
+}
