@@ -28,7 +28,7 @@ def _check_on_this_rank(check, names, args, passed):
         texts = [program.ir for program in compiled]
         dist.all_gather_object(programs := [None] * dist.get_world_size(), texts)
         if checkable:
-            check_agreement([graphs_in(parse("".join(rank))) for rank in programs])
+            check_agreement([graphs_in(parse("".join(x))) if x else [] for x in programs])
         (passed / f"{name}.{dist.get_rank()}").touch()
         dist.barrier()
 
