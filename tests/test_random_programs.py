@@ -66,6 +66,12 @@ def test_a_seed_always_gives_the_same_program():
             "c10d.wait_tensor(c10d.all_reduce(a, 'sum', '2')); a.neg_()",
             "v = c10d.all_reduce(a, 'sum', '2'); a.neg_(); c10d.wait_tensor(v)",
         ),
+        (
+            "v, w = c10d.reduce_scatter_tensor_coalesced([a, -a], 'sum', 2, '2');"
+            "c10d.wait_tensor(w); c10d.wait_tensor(v).neg_()",
+            "v, w = c10d.reduce_scatter_tensor_coalesced([a, -a], 'sum', 2, '2');"
+            "c10d.wait_tensor(v).neg_(); c10d.wait_tensor(w)",
+        ),
     ],
 )
 def test_the_referee_refuses_what_has_no_single_answer(fit, unfit):

@@ -116,8 +116,8 @@ class Referee(TorchDispatchMode):
         super().__init__()
         self.effects = 0  # counts writes and collectives
         self.rounded: set[torch.UntypedStorage] = set()
-        # For the storage of each future, the storage that its collective is still reading.
-        self.in_flight: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        # For the storage of each future, the storages that its collective is still using.
+        self.in_flight: dict[torch.UntypedStorage, set[torch.UntypedStorage]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__.removesuffix("_")
@@ -151,7 +151,10 @@ class Referee(TorchDispatchMode):
             future = STAND_INS[name.removesuffix("_coalesced")](tensor, ranks)
             futures.append(tensor.copy_(future) if in_place else future)
             require(storage(futures[-1]) not in self.in_flight, "two futures share a storage")
-            self.in_flight[storage(futures[-1])] = storage(tensor)
+            self.in_flight[storage(futures[-1])] = {storage(tensor)}
+        # Gloo fills every output of a coalesced reduce_scatter again at each of its waits.
+        for future in futures if "scatter" in name else ():
+            self.in_flight[storage(future)].update(map(storage, futures))
         return futures if isinstance(sent, list) else futures[0]
 
     def check_races(self, op: Any, name: str, operands: list[Tensor], written: list[Tensor]):
@@ -160,7 +163,8 @@ class Referee(TorchDispatchMode):
         elementwise = torch.Tag.pointwise in op.tags or name == "copy"
         # Written operands come first in every schema.
         for position, target in enumerate(written):
-            require(storage(target) not in self.in_flight.values(), "written while being sent")
+            in_use = any(storage(target) in used for used in self.in_flight.values())
+            require(not in_use, "written while being sent")
             require(not overlaps_itself(target), "writes an address twice")
             for other in operands[position + 1 :]:
                 same_index = elementwise and layout(other) == layout(target)
