@@ -128,6 +128,8 @@ def looked_up(indices: Iterable[Index]) -> tuple[Scalar, ...]:
 
 
 def const(value: Number, dtype: DType) -> Scalar:
+    if not isinstance(value, int | float):
+        raise TypeError(f"{value!r} is not a number")
     if dtype.kind == "int":
         low, high = map(int, dtype.limits)
         value = (int(value) - low) % (high - low + 1) + low

@@ -47,8 +47,10 @@ class _Application:
 def _nest_for(application: _Application) -> Nest | None:
     try:
         nest = normalised(RULES[application.name](*application.args, **dict(application.kwargs)))
-    except (Declined, TypeError, AttributeError):  # the last two: an overload with other arguments
+    except Declined:
         return None
+    except (TypeError, AttributeError, ValueError, IndexError):
+        return None  # another overload's arguments, or wrong ones, which torch will explain
     return None if find_race([nest]) else nest
 
 

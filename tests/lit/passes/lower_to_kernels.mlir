@@ -55,3 +55,16 @@ irs.graph @mismatched(%x: f32[8]) {
   %y, %y.t = irs.call "aten.add.Tensor"(%x, %half) -> f32[8]
   irs.return(%y)
 }
+
+// So do arguments that make no sense.
+// CHECK-LABEL: @nonsense(
+// CHECK: irs.call "aten.add.Scalar"
+// CHECK: irs.call "aten.roll.default"
+// CHECK: irs.call "aten.embedding.default"
+irs.graph @nonsense(%x: i64[8]) {
+  %a, %a.t = irs.call "aten.add.Scalar"(%x, "1") -> i64[8]
+  %b, %b.t = irs.call "aten.roll.default"(%x, [1, 2], [0]) -> i64[8]
+  %one = irs.view %x -> i64[]
+  %c, %c.t = irs.call "aten.embedding.default"(%one, %one) -> i64[]
+  irs.return(%a, %b, %c)
+}
