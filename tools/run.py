@@ -23,7 +23,7 @@ from irsched.passes.pipeline import parse_passes, unknown
 from irsched.tools.check import read_graphs
 from irsched.tools.shell import command_parser, run_command, shown
 
-MAX_RANKS = 64
+MAX_RANKS, MAX_TIMEOUT_S = 64, 86400
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -51,6 +51,10 @@ def _run(args: argparse.Namespace) -> int:
     ranks = len(args.files) if args.ranks is None else args.ranks
     if not 1 <= ranks <= MAX_RANKS or len(args.files) not in (1, ranks):
         raise IRError(f"give 1 to {MAX_RANKS} ranks, and one file for all or one for each")
+    if not 0 < args.timeout <= MAX_TIMEOUT_S:
+        raise IRError(f"--timeout must be above 0 and at most {MAX_TIMEOUT_S} seconds")
+    if not 0 <= args.seed < 2**32:
+        raise IRError("--seed must be at least 0 and below 2^32")
     parse_passes(args.passes)
     programs = [read_graphs(file) for file in args.files]
     for file, graphs in zip(args.files, programs, strict=True):
@@ -63,11 +67,14 @@ def _run(args: argparse.Namespace) -> int:
     )
     sizes = _settings(args.size, r"(\w+)=(-?[0-9]{1,18})", "--size SYMBOL=N")
     names = {value.name_hint: None for (graph,) in programs for value in graph.inputs}
-    symbols = {symbol.name: None for (graph,) in programs for symbol in graph.binders()}
+    symbols = {symbol.name: symbol for (graph,) in programs for symbol in graph.binders()}
     for kind, settings, known in (("input", inputs, names), ("symbol", sizes, symbols)):
         for name, *_ in settings:
             if name not in known:
                 raise IRError(unknown(kind, name, known))
+    for name, value in sizes:
+        if int(value) < 0 and not symbols[name].signed:
+            raise IRError(f"{name} is a size, so it cannot be {value}")
     if beyond := [rank for _, rank, _ in inputs if rank and int(rank) >= ranks]:
         raise IRError(f"there is no rank {beyond[0]}")
 
