@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Self, TypeVar, cast
 
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntAttr, StringAttr
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntAttr, IntegerAttr, StringAttr
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, Region, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, region_def, traits_def
 from xdsl.parser import Parser
@@ -89,6 +89,17 @@ class GraphOp(IRDLOperation):
     @property
     def writable(self) -> list[BlockArgument]:
         return [self.inputs[index.data] for index in self.writable_inputs]
+
+    @property
+    def released(self) -> list[BlockArgument]:
+        """The inputs that the caller lets go of, so that their last use frees them."""
+        listed = self.attributes.get("released")
+        numbers = set(listed.data) if isinstance(listed, ArrayAttr) else set()
+        return [x for x in self.inputs if numbers and IntegerAttr(x.index, 64) in numbers]
+
+    def release(self, inputs: Collection[int]) -> None:
+        if inputs:
+            self.attributes["released"] = ArrayAttr(IntegerAttr(n, 64) for n in sorted(inputs))
 
     @property
     def steps(self) -> list[Step]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from os import PathLike, fspath
 from typing import Any
 
 import torch
 
 from irsched.dialects.errors import IRError
+from irsched.passes.chain import ChainPass
 from irsched.passes.editor import GraphPass
-from irsched.passes.estimate_costs import EstimateCosts
+from irsched.passes.estimate_costs import GPUS, EstimateCosts
 from irsched.passes.pipeline import parse_passes, unknown
 
 _LINK_KEYS = ("latency_us", "bus_gb_per_s")
+_REWRITE = ("agreed", "always", "never")
 
 
 def _is_number(value: object) -> bool:
@@ -22,10 +25,11 @@ def _is_number(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Options:
-    link: str | Mapping[str, float] = "nvlink"
+    link: str | PathLike[str] | Mapping[str, float] = "cluster"
     extra_memory_bytes: int | None = None
     cuda_graphs: bool = False
     passes: str = "default"
+    rewrite_collectives: str = "agreed"
 
     @staticmethod
     def of(given: Mapping[str, Any], mode: str | None = None) -> Options:
@@ -40,9 +44,11 @@ class Options:
     def __post_init__(self) -> None:
         link, extra = self.link, self.extra_memory_bytes
         figures = isinstance(link, Mapping) and set(link) == set(_LINK_KEYS)
-        if not (all(map(_is_number, link.values())) if figures else isinstance(link, str)):  # type: ignore[union-attr]
+        if not (
+            all(map(_is_number, link.values())) if figures else isinstance(link, str | PathLike)
+        ):  # type: ignore[union-attr]
             raise ValueError(
-                f"link is a name, or a dict of {' and '.join(_LINK_KEYS)}: not {link!r}"
+                f"link is a name, a path or a dict of {' and '.join(_LINK_KEYS)}: not {link!r}"
             )
         if extra is not None and not (_is_number(extra) and 0 <= extra < 2**62):
             raise ValueError(f"extra_memory_bytes is a number of bytes, not {extra!r}")
@@ -50,20 +56,27 @@ class Options:
             raise ValueError(f"cuda_graphs is True or False, not {self.cuda_graphs!r}")
         if not isinstance(self.passes, str):
             raise ValueError(f'passes is a string such as "default", not {self.passes!r}')
+        if self.rewrite_collectives not in _REWRITE:
+            raise ValueError(
+                unknown("rewrite_collectives", str(self.rewrite_collectives), _REWRITE)
+            )
         try:
-            EstimateCosts(**self.link_settings()).resolved_link()
-            self.pipeline()
+            EstimateCosts(**self.link_settings()).model()
+            self.pipeline(torch.device("cpu"))
         except IRError as error:
             raise ValueError(str(error)) from None
 
     def link_settings(self) -> dict[str, Any]:
-        return {"link": self.link} if isinstance(self.link, str) else dict(self.link)
+        return dict(self.link) if isinstance(self.link, Mapping) else {"link": fspath(self.link)}
 
-    def pipeline(self) -> list[GraphPass]:
+    def pipeline(self, device: torch.device) -> list[GraphPass]:
         extra = self.extra_memory_bytes
         defaults = {
             **self.link_settings(),
             "extra_memory_bytes": None if extra is None else int(extra),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
         }
-        return parse_passes(self.passes, defaults)
+        name = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else ""
+        defaults |= {"gpu": gpu for gpu in GPUS if gpu in name}
+        passes, never = parse_passes(self.passes, defaults), self.rewrite_collectives == "never"
+        return [stage for stage in passes if not (never and isinstance(stage, ChainPass))]

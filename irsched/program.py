@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,12 @@ from irsched.dialects.types import is_tensor, layout_of
 from irsched.dialects.verifier import verify
 from irsched.frontend.importer import Imported
 from irsched.options import Options
+from irsched.passes.chain import ChainPass, chain_of, rewrites_of
+from irsched.passes.editor import GraphPass
 from irsched.passes.report import Report, report_on, schedule_of
 from irsched.runtime.inputs import OverlapCheck, TypeCheck, UnfitArguments
 from irsched.runtime.loader import Run, load
+from irsched.runtime.rendezvous import Rendezvous
 
 _dumps = itertools.count()
 
@@ -31,29 +34,14 @@ def _as_python_would(results: list[Any]) -> Any:
     return tuple(results) if len(results) > 1 else results[0] if results else None
 
 
-class Program:
-    """Call it as the function that it was made from. It records no gradients."""
+class _Version:
+    """A graph that has been through the passes, and what there is to say about it."""
 
-    def __init__(
-        self,
-        imported: Imported,
-        options: Options,
-        any_device: bool = False,
-        flatten: Callable[..., list[Any]] = lambda *args: list(args),
-        unflatten: Callable[[list[Any]], Any] = _as_python_would,
-    ) -> None:
-        self._imported, self._options, self._any_device = imported, options, any_device
-        self._runs: dict[torch.device, Run] = {}
-        self._flatten, self._unflatten = flatten, unflatten
-        for stage in options.pipeline():
-            stage.run(self.graph)
-        verify(self.graph)
-        if folder := os.environ.get("IRSCHED_DUMP_DIR"):
-            self._dump(Path(folder))
-
-    @property
-    def graph(self) -> GraphOp:
-        return self._imported.graph
+    def __init__(self, graph: GraphOp, stages: Sequence[GraphPass]) -> None:
+        for stage in stages:
+            stage.run(graph)
+        verify(graph)
+        self.graph = graph
 
     @cached_property
     def ir(self) -> str:
@@ -67,22 +55,96 @@ class Program:
     def report(self) -> Report:
         return report_on(self.graph)
 
-    @cached_property
+
+class Program:
+    """Call it as the function that it was made from. It records no gradients.
+
+    It has two versions if the passes rewrote its collectives. Its properties are those of the one
+    that ran last.
+    """
+
+    def __init__(
+        self,
+        imported: Imported,
+        options: Options,
+        any_device: bool = False,
+        flatten: Callable[..., list[Any]] = lambda *args: list(args),
+        unflatten: Callable[[list[Any]], Any] = _as_python_would,
+    ) -> None:
+        self._imported, self._options, self._any_device = imported, options, any_device
+        self._runs: dict[torch.device, Run] = {}
+        self._flatten, self._unflatten = flatten, unflatten
+        graph, stages = imported.graph, options.pipeline(imported.device)
+        while stages and not isinstance(stages[0], ChainPass):
+            stages.pop(0).run(graph)
+        asks = stages and options.rewrite_collectives == "agreed" and chain_of(graph)
+        written = graph.clone() if asks else graph
+        self._version = self._best = _Version(graph, stages)
+        self._as_written: Callable[[], _Version] | None = None
+        if rewrites_of(written) != rewrites_of(graph):
+            rest = [stage for stage in stages if not isinstance(stage, ChainPass)]
+            self._as_written = cache(lambda: _Version(written, rest))
+        self._number = next(_dumps)
+        self._dump()
+
+    @property
+    def graph(self) -> GraphOp:
+        return self._version.graph
+
+    @property
+    def ir(self) -> str:
+        return self._version.ir
+
+    @property
+    def source(self) -> str:
+        return self._version.source
+
+    @property
+    def report(self) -> Report:
+        return self._version.report
+
+    @property
     def schedule(self) -> str:
         return schedule_of(self.graph)
 
-    def _dump(self, folder: Path) -> None:
-        rank = dist.get_rank() if dist.is_initialized() else 0
-        folder.mkdir(parents=True, exist_ok=True)
-        stem = f"rank{rank}.{next(_dumps):03}.{self.graph.sym_name.data.replace('/', '_')}"
-        for suffix, text in (("mlir", self.ir), ("py", self.source), ("txt", f"{self.report}\n")):
-            (folder / f"{stem}.{suffix}").write_text(text, encoding="utf-8")
+    def _dump(self) -> None:
+        if folder := os.environ.get("IRSCHED_DUMP_DIR"):
+            rank = dist.get_rank() if dist.is_initialized() else 0
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            stem = f"rank{rank}.{self._number:03}.{self.graph.sym_name.data.replace('/', '_')}"
+            for suffix, text in (
+                ("mlir", self.ir),
+                ("py", self.source),
+                ("txt", f"{self.report}\n"),
+            ):
+                Path(folder, f"{stem}.{suffix}").write_text(text, encoding="utf-8")
+
+    def _loaded(self, device: torch.device) -> Run:
+        @cache
+        def loaded(version: _Version) -> Run:
+            with unset_fake_temporarily():
+                return load(version.graph, device, self._options.cuda_graphs)
+
+        best, as_written = self._best, self._as_written
+        if as_written is None:
+            return loaded(best)
+        groups = dict.fromkeys(
+            (x.settings["group"], x.settings["ranks"]) for x in chain_of(best.graph)
+        )
+        rendezvous = Rendezvous(rewrites_of(best.graph), list(groups))
+        loaded(best)
+
+        def run(args: list[Any]) -> list[Any]:
+            if (version := best if rendezvous.agreed() else as_written()) is not self._version:
+                self._version = version
+                self._dump()
+            return loaded(version)(args)
+
+        return run
 
     def boxed(self, device: torch.device, *checks: Callable[[list[Any]], None]) -> Run:
         """A function from a list of arguments, which it empties, to the list of results."""
-        imported, graph = self._imported, self.graph
-        with unset_fake_temporarily():
-            run = load(graph, device, self._options.cuda_graphs)
+        imported, graph, run = self._imported, self.graph, self._loaded(device)
         if graph.writable and sum(map(is_tensor, graph.inputs)) > 1:
             checks += (OverlapCheck(graph),)
         if imported.offsets:

@@ -38,7 +38,7 @@ from irsched.passes.relocation import Move, Refused, Relocation
 OUT_VARIANTS = {f"aten.{op}.default": f"aten.{op}.out" for op in ("mm", "addmm", "bmm", "baddbmm")}
 
 
-def _fills_storage(value: SSAValue) -> bool:
+def fills_storage(value: SSAValue) -> bool:
     view, owner = layout_of(value), layout_of(version_of(value))
     if view.same_elements(owner):
         return view.is_injective
@@ -64,8 +64,8 @@ def _future(version: SSAValue) -> list[SSAValue]:
 
 
 class _Elider:
-    def __init__(self, editor: Editor) -> None:
-        self.editor, self.graph = editor, editor.graph
+    def __init__(self, editor: Editor, any_size: bool) -> None:
+        self.editor, self.graph, self.any_size = editor, editor.graph, any_size
 
     def elide(self, copy: MutateOp) -> None:
         into, source = version_of(copy.destination), version_of(copy.source)
@@ -75,7 +75,7 @@ class _Elider:
             if not layout_of(copy.destination).same_elements(layout_of(copy.source)):
                 raise Refused("it moves elements within one buffer")
             return self.drop_idle(copy)
-        if not (isinstance(into.owner, EmptyOp) and _fills_storage(copy.destination)):
+        if not (isinstance(into.owner, EmptyOp) and fills_storage(copy.destination)):
             return self.build_in_destination(copy)
         try:
             return self.take_over_source(copy)
@@ -110,7 +110,9 @@ class _Elider:
             spare = self.graph.estimate(layout_of(source).nbytes) / max(
                 1, self.graph.estimate(whole.nbytes)
             )
-            if spare > 2 or (is_returned(chain[-1]) and not _fills_storage(copy.source)):
+            if (spare > 2 and not self.any_size) or (
+                is_returned(chain[-1]) and not fills_storage(copy.source)
+            ):
                 raise Refused("it would keep a larger buffer alive")
         writer = overwriter_of(chain[0]) or overwriter_of(source)
         readers = [x for x in (*readers_of(source), *readers_of(chain[0])) if x is not copy]
@@ -124,7 +126,7 @@ class _Elider:
             layout_of(copy.source),
         )
         chain = _history(version_of(copy.source))
-        if is_lent(chain[0]) or not _fills_storage(copy.source) or not view.is_injective:
+        if is_lent(chain[0]) or not fills_storage(copy.source) or not view.is_injective:
             raise Refused("its source is not a whole temporary")
         if is_returned(chain[-1]) or overwriter_of(chain[-1]):
             raise Refused("its source lives on")
@@ -218,6 +220,7 @@ class _Elider:
                 nests, kernel.values, kernel.target, location=kernel.location
             )
             rebuilt.set_label(kernel.label)
+            rebuilt.attributes.update(kernel.attributes)
             self.editor.replace([kernel], rebuilt, near=kernel)
 
     def move_operands(self, user: Consumer, layouts: dict[int, Layout], move: Move) -> None:
@@ -229,6 +232,26 @@ class _Elider:
             user.future._type = FutureType(tuple(map(layout_of, user.overwritten)))
 
 
+def elide(graph: GraphOp, copies: Iterable[MutateOp], any_size: bool = False) -> None:
+    """With `any_size`, a small tensor may keep a large buffer alive."""
+    with Editor(graph) as editor:
+        elider = _Elider(editor, any_size)
+        # Removing one copy can make another stay, so the largest go first.
+        left = sorted(copies, key=lambda copy: -graph.estimate(layout_of(copy.source).nbytes))
+        reasons: dict[MutateOp, str] = {}
+        while left:
+            reasons = {}
+            for copy in left:
+                try:
+                    if copy in editor:
+                        elider.elide(copy)
+                except Refused as refusal:
+                    reasons[copy] = str(refusal)
+            left = list(reasons) if len(reasons) < len(left) else []
+        for copy, reason in reasons.items():
+            add_remarks(copy, [f"the copy stays: {reason}"])
+
+
 @dataclass(frozen=True)
 class ElideCopies(GraphPass):
     """Write in place, and straight into destinations, wherever that is provably the same."""
@@ -236,20 +259,4 @@ class ElideCopies(GraphPass):
     name = "elide-copies"
 
     def run(self, graph: GraphOp) -> None:
-        with Editor(graph) as editor:
-            elider = _Elider(editor)
-            copies = [step for step in editor.steps() if isinstance(step, MutateOp)]
-            # Removing one copy can make another stay, so the largest go first.
-            copies.sort(key=lambda copy: -graph.estimate(layout_of(copy.source).nbytes))
-            reasons: dict[MutateOp, str] = {}
-            while copies:
-                reasons = {}
-                for copy in copies:
-                    try:
-                        if copy in editor:
-                            elider.elide(copy)
-                    except Refused as refusal:
-                        reasons[copy] = str(refusal)
-                copies = list(reasons) if len(reasons) < len(copies) else []
-            for copy, reason in reasons.items():
-                add_remarks(copy, [f"the copy stays: {reason}"])
+        elide(graph, [step for step in graph.steps if isinstance(step, MutateOp)])

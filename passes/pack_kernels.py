@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import IntegerAttr
 
+from irsched.dialects.collectives import Collective
 from irsched.dialects.graph import GraphOp, Storages
 from irsched.dialects.nest import Access
 from irsched.dialects.ops import KernelOp
@@ -62,7 +63,9 @@ class _Pack:
 def _runs(steps: Sequence[Step], footprint: Footprint) -> Iterator[list[KernelOp]]:
     """Neighbouring kernels whose buffers may all be held at once."""
     run: list[KernelOp] = []
-    held, cap = 0, footprint.peak + SPARE_BYTES
+    # Where there is a schedule, it may have used up all that the cap allows.
+    scheduled = any(isinstance(step, Collective) for step in steps)
+    held, cap = 0, footprint.peak + (0 if scheduled else SPARE_BYTES)
     for place, step in enumerate(steps):
         held += footprint.allocated_at(place)
         if not isinstance(step, KernelOp) or held > cap or not run:

@@ -11,6 +11,7 @@ from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
 from irsched.dialects.errors import IRError
+from irsched.passes.bucket import Bucket
 from irsched.passes.control_deps import AddControlDeps
 from irsched.passes.cse import MergeEqualCalls
 from irsched.passes.dce import RemoveDeadCode
@@ -23,8 +24,11 @@ from irsched.passes.lower_to_kernels import LowerToKernels
 from irsched.passes.merge_reads import MergeReads
 from irsched.passes.pack_kernels import PackKernels
 from irsched.passes.plan_memory import PlanMemory
+from irsched.passes.prefetch import Prefetch
+from irsched.passes.reuse_gathers import ReuseGathers
 from irsched.passes.schedule import Schedule
 from irsched.passes.shuffle import Shuffle
+from irsched.passes.split import Split
 from irsched.passes.split_reductions import SplitReductions
 
 DEFAULT: tuple[type[GraphPass], ...] = (
@@ -38,6 +42,11 @@ DEFAULT: tuple[type[GraphPass], ...] = (
     Fuse,
     RemoveDeadCode,  # stores that fusion left without a reader
     EstimateCosts,  # of the kernels that will really run
+    # These four change what the ranks send. After fusion, they know the real peak of memory.
+    ReuseGathers,
+    Prefetch,  # which leaves gathers side by side
+    Bucket,
+    Split,  # what stays exposed even so
     Schedule,
     PackKernels,  # only neighbours, so the schedule stands
     PlanMemory,  # last, since frees depend on the order

@@ -28,7 +28,8 @@ class PlanMemory(GraphPass):
         for place, step in enumerate(steps):
             order.append(step)
             latest |= {footprint.storages[x]: x for x in step.results if is_tensor(x)}
-            ended = [x.storage for x in footprint.used_by[place] if x.users[-1] == place]
+            last = (x for x in footprint.used_by[place] if x.users[-1] == place)
+            ended = [buffer.storage for buffer in last if not buffer.is_input]
             if ended and not isinstance(step, FreeOp):
                 versions = [latest.get(storage, storage) for storage in ended]
                 order.append(free := graph.add(FreeOp.of(list(map(Mut, versions)))))

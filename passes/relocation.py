@@ -24,24 +24,14 @@ ALIGNMENT = 16  # bytes; libraries may count on it for what torch allocated
 
 
 class Refused(Exception):
-    """Says why a copy has to stay."""
+    """Says why elements have to stay where they are."""
 
 
-@dataclass(frozen=True)
-class Relocation:
-    """Each element of `whole`, which fills its storage, goes to the same position of `target`."""
-
-    whole: Layout
-    target: Layout
+class Readdressing:
+    """Gives the elements of a storage other addresses."""
 
     def address(self, address: Index, element_bytes: int) -> Index:
-        shift, size = self.target.addresses - self.whole.addresses, self.whole.dtype.bytes
-        if not shift.varies:
-            if (scaled := rescale(shift, size, element_bytes)) is not None:
-                return address + scaled
-        elif element_bytes == size and (found := invert(self.whole.addresses, address)):
-            return substitute(self.target.addresses, found.loops)
-        raise Refused("the two buffers cannot be addressed alike")
+        raise NotImplementedError
 
     def layout(self, old: Layout) -> Layout:
         if old.numel == ZERO:
@@ -62,8 +52,6 @@ class Relocation:
                 return x
             return load(x.buffer, x.dtype, self.address(x.address, x.dtype.bytes))
 
-        if self.target.addresses == self.whole.addresses:
-            return nest
         rewrite = Rewrite({}, moved_load)
         stores = [store.rewritten(rewrite) for store in nest.stores]
         return normalised(
@@ -76,6 +64,27 @@ class Relocation:
                 ]
             )
         )
+
+
+@dataclass(frozen=True)
+class Relocation(Readdressing):
+    """Each element of `whole`, which fills its storage, goes to the same position of `target`."""
+
+    whole: Layout
+    target: Layout
+
+    def address(self, address: Index, element_bytes: int) -> Index:
+        shift, size = self.target.addresses - self.whole.addresses, self.whole.dtype.bytes
+        if not shift.varies:
+            if (scaled := rescale(shift, size, element_bytes)) is not None:
+                return address + scaled
+        elif element_bytes == size and (found := invert(self.whole.addresses, address)):
+            return substitute(self.target.addresses, found.loops)
+        raise Refused("the two buffers cannot be addressed alike")
+
+    def nest(self, nest: Nest, buffers: frozenset[int]) -> Nest:
+        stays = self.target.addresses == self.whole.addresses
+        return nest if stays else super().nest(nest, buffers)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from irsched.dialects.step import Step
 from irsched.passes.combining import is_pure_copy
 from irsched.passes.editor import Dependencies, remarks_on
 from irsched.passes.memory import Footprint
-from irsched.passes.timeline import Timeline, lower_bound, simulate
+from irsched.passes.timeline import Timeline, lower_bound, simulate, tasks_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _copies(step: Step, storages: Storages) -> int:
 
 def report_on(graph: GraphOp) -> Report:
     steps = graph.steps
-    footprint, timeline = Footprint(graph, steps), simulate(steps)
+    footprint, timeline = Footprint(graph, steps), simulate(tasks := tasks_of(steps))
     return Report(
         kernels=sum(isinstance(step, KernelOp) for step in steps),
         copies=sum(_copies(step, footprint.storages) for step in steps),
@@ -59,7 +59,7 @@ def report_on(graph: GraphOp) -> Report:
         peak_bytes=footprint.peak,
         step_us=timeline.now / 1e3,
         exposed_us=timeline.exposed / 1e3,
-        lower_bound_us=lower_bound(Dependencies(graph), steps) / 1e3,
+        lower_bound_us=lower_bound(tasks, Dependencies(graph).numbered(steps)[0]) / 1e3,
         calls=tuple(sorted({step.target for step in steps if isinstance(step, CallOp)})),
         remarks=tuple(
             f"{place(step.location) or step.describe()}: {remark}"
@@ -72,14 +72,13 @@ def report_on(graph: GraphOp) -> Report:
 def schedule_of(graph: GraphOp) -> str:
     """A line for each step that does something, with the time at which it should begin."""
     timeline, lines = Timeline(), [f"{'us':>9}  {'step':<44}  source"]
-    for step in graph.steps:
-        began, exposed = timeline.now, timeline.exposed
-        timeline.run(step)
+    for step, task in zip(steps := graph.steps, tasks_of(steps), strict=True):
+        began, idle = timeline.now, timeline.run(task)
         what = f"{step.name.removeprefix('irs.')} {step.target}".strip()
         if isinstance(step, Collective):
-            what = f"start {what}, due at {timeline.ends[step] / 1e3:.1f}"
+            what = f"start {what}, due at {timeline.ends[task] / 1e3:.1f}"
         elif isinstance(step, WaitOp):
-            kind, idle = step.start.name.removeprefix("irs."), timeline.exposed - exposed
+            kind = step.start.name.removeprefix("irs.")
             what = f"wait for {kind}, {f'{idle / 1e3:.1f} us exposed' if idle else 'hidden'}"
         if not isinstance(step, ControlDepsOp | FreeOp):
             lines.append(f"{began / 1e3:9.1f}  {what:<44}  {PurePath(place(step.location)).name}")

@@ -4,68 +4,90 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from irsched.dialects.collectives import Collective, WaitOp
 from irsched.dialects.graph import producer_of
 from irsched.dialects.ops import ItemOp
 from irsched.dialects.step import Step
-from irsched.passes.editor import Dependencies
 from irsched.passes.estimate_costs import cost_of
 
 # Compute takes this many times as long while the link is busy, since NCCL holds SMs.
 SLOWDOWN = 1.2
 
 
-@dataclass
+@dataclass(eq=False, slots=True)
+class Task:
+    """A step, as far as its timing goes. One that blocks ends `cost` after what it `awaits`."""
+
+    role: Literal["compute", "start", "block"]
+    cost: float
+    awaits: Sequence[Task] = ()
+
+
+def tasks_of(steps: Iterable[Step]) -> list[Task]:
+    """A read to the host starts as soon as its operands exist."""
+    tasks: dict[Step, Task] = {}
+    for step in steps:
+        if isinstance(step, WaitOp):
+            tasks[step] = Task("block", 0, [tasks[step.start]])
+        elif isinstance(step, ItemOp):
+            sources = [tasks[x] for x in map(producer_of, step.values) if x]
+            tasks[step] = Task("block", cost_of(step), sources)
+        else:
+            tasks[step] = Task(
+                "start" if isinstance(step, Collective) else "compute", cost_of(step)
+            )
+    return list(tasks.values())
+
+
+@dataclass(slots=True)
 class Timeline:
     """In nanoseconds. Collectives queue on the link in the order in which they start."""
 
     now: float = 0
     link_free: float = 0
     exposed: float = 0  # for how long the GPU has only waited
-    ends: dict[Step, float] = field(default_factory=dict)
+    ends: dict[Task, float] = field(default_factory=dict)
 
-    def due(self, step: WaitOp | ItemOp) -> float:
-        """When what a step blocks for is there. A read starts as soon as its operands exist."""
-        if isinstance(step, WaitOp):
-            return self.ends[step.start]
-        ready = (self.ends[x] for x in map(producer_of, step.operands) if x)
-        return max(ready, default=0) + cost_of(step)
+    def due(self, task: Task) -> float:
+        return max([0, *map(self.ends.__getitem__, task.awaits)]) + task.cost
 
-    def run(self, step: Step) -> None:
-        cost = cost_of(step)
-        if isinstance(step, Collective):
-            self.ends[step] = self.link_free = max(self.now, self.link_free) + cost
-            return
-        if isinstance(step, WaitOp | ItemOp):
-            idle = max(0, self.due(step) - self.now)
-            self.now, self.exposed = self.now + idle, self.exposed + idle
+    def run(self, task: Task) -> float:
+        """Gives the time for which the GPU idles."""
+        idle = 0.0
+        if task.role == "start":
+            self.ends[task] = self.link_free = max(self.now, self.link_free) + task.cost
+            return idle
+        if task.role == "block":
+            idle = max(0, self.due(task) - self.now)
+            self.now += idle
+            self.exposed += idle
         else:
-            slowed = min(cost, max(0, self.link_free - self.now) / SLOWDOWN)
-            self.now += cost + slowed * (SLOWDOWN - 1)
-        self.ends[step] = self.now
+            if self.link_free > self.now:
+                self.now += min(task.cost, (self.link_free - self.now) / SLOWDOWN) * (SLOWDOWN - 1)
+            self.now += task.cost
+        self.ends[task] = self.now
+        return idle
 
 
-def simulate(steps: Iterable[Step]) -> Timeline:
+def simulate(tasks: Iterable[Task]) -> Timeline:
     timeline = Timeline()
-    for step in steps:
-        timeline.run(step)
+    for task in tasks:
+        timeline.run(task)
     return timeline
 
 
-def lower_bound(dependencies: Dependencies, steps: Sequence[Step]) -> float:
-    """A time that no order of these steps can beat."""
-    link = sum(cost_of(step) for step in steps if isinstance(step, Collective))
-    compute = sum(cost_of(step) for step in steps if not isinstance(step, ItemOp)) - link
-    ready: dict[Step, float] = {}  # when what follows a step may begin, with unlimited GPUs
-    arrivals: dict[Step, float] = {}
-    link_free = 0.0
-    for step in steps:
-        ready[step] = max((ready[x] for x in dependencies.predecessors(step)), default=0)
-        if isinstance(step, Collective):
-            arrivals[step] = link_free = max(ready[step], link_free) + cost_of(step)
-        elif isinstance(step, WaitOp):
-            ready[step] = max(ready[step], arrivals[step.start])
+def lower_bound(tasks: Sequence[Task], before: Sequence[Sequence[int]]) -> float:
+    """A time that no order can beat. `before` has the predecessors of each task."""
+    link, compute = (sum(x.cost for x in tasks if x.role == role) for role in ("start", "compute"))
+    ready: list[float] = []  # when what follows a task may begin, with unlimited GPUs
+    ideal = Timeline()
+    for task, earlier in zip(tasks, before, strict=True):
+        ideal.now = max((ready[n] for n in earlier), default=0)
+        if task.role == "compute":
+            ideal.now = ideal.ends[task] = ideal.now + task.cost
         else:
-            ready[step] += cost_of(step)
-    return max([compute + link - min(compute, link / SLOWDOWN), *ready.values()])
+            ideal.run(task)
+        ready.append(ideal.now)
+    return max([compute + link - min(compute, link / SLOWDOWN), *ready])

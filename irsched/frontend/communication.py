@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import _resolve_process_group
+from xdsl.dialects.builtin import IntegerAttr
 
 from irsched.dialects import collectives as irs
 from irsched.dialects.arguments import leaves
@@ -29,6 +30,12 @@ def _group(importer: Importer, op: Operation) -> dist.ProcessGroup:
     except RuntimeError:
         at = place(importer.builder.location) if importer.builder.location else ""
         raise IRError(f"there is no process group named {name!r}", at) from None
+
+
+def _stride(group: dist.ProcessGroup) -> int:
+    """How far apart its ranks are, which tells the cost model what lies between them."""
+    ranks = dist.get_process_group_ranks(group)
+    return (max(ranks) - min(ranks)) // max(1, len(ranks) - 1)
 
 
 def _contiguous(importer: Importer, ref: Ref) -> Ref:
@@ -67,6 +74,8 @@ def _start(
         operands = [*(Write(buffers[n]) for n in members), *(inputs[n] for n in members if inputs)]
         start = builder.step(kind, operands, settings)
         start.check()
+        if (stride := _stride(group)) > 1:
+            start.attributes["stride"] = IntegerAttr(stride, 64)
         for n in members:
             results[n] = replace(outputs[n], unwaited=start)
     for output, buffer in zip(outputs, buffers, strict=True):

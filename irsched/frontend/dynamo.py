@@ -45,6 +45,12 @@ def _aliases_of_inputs(module: fx.GraphModule) -> list[int]:
     ]
 
 
+def _saved_activations() -> Sequence[int]:
+    """The inputs of a backward graph that nothing else refers to."""
+    context = torch._guards.TracingContext.try_get()
+    return (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or ()
+
+
 def _compile(
     name: str, options: Options, names: Sequence[str], module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Boxed:
@@ -54,6 +60,7 @@ def _compile(
     try:
         aliases = () if name == "backward" else _aliases_of_inputs(module)
         imported = import_fx(module, name, functional=True, aliases=aliases)
+        imported.graph.release(_saved_activations() if name == "backward" else ())
         checks = [Restride(imported.graph)] if name == "backward" else []
         run = Program(imported, options).boxed(imported.device, *checks)
     except Unsupported as reason:

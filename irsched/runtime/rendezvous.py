@@ -1,0 +1,92 @@
+"""Lets the ranks find out, before a call, whether all of them are about to run the same rewrites.
+
+They meet in the process group's store, so the link is not involved and nothing waits for the GPU.
+One counter decides: each rank adds itself, and one that tires of waiting cancels the meeting unless
+it is complete. So all ranks get the same answer, and one that never comes makes it no.
+"""
+
+from __future__ import annotations
+
+import time
+import warnings
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch.distributed as dist
+
+from irsched.runtime import c10d
+
+PATIENCE_S, LEAST_PATIENCE_S = 8.0, 0.005  # a quarter as long after each miss in a row
+MAX_MISSES = 12
+# The fields of the counter: arrivals, this flag, and then a checksum.
+_CANCELLED, _CHECKSUM, _MODULUS = 1 << 17, 1 << 18, 1 << 28
+
+
+@dataclass
+class _History:
+    position: object = None
+    turn: int = 0  # meetings at that position, which a replayed CUDA graph does not advance
+    spent: str = ""  # the key of the last complete meeting, which some rank may yet have to read
+
+
+@cache
+def _history(group_name: str) -> _History:
+    return _History()
+
+
+def _checksum(groups: Sequence[c10d.Group]) -> int:
+    """Cancels out over the ranks if each group plays the same role for all its members."""
+    roles = (zlib.crc32(f"{n} {group.group_name}".encode()) for n, group in enumerate(groups))
+    weights = (1 if group.rank() else 1 - group.size() for group in groups)
+    return sum(role * weight for role, weight in zip(roles, weights, strict=True)) % _MODULUS
+
+
+class Rendezvous:
+    def __init__(self, rewrites: str, groups: Sequence[tuple[str, int]]) -> None:
+        self.rewrites, self.groups, self.misses = rewrites, groups, 0
+
+    def agreed(self) -> bool:
+        groups = [c10d.group(*group) for group in self.groups]
+        if all(group._get_backend_name() == "fake" for group in groups):  # it has no peers
+            return True
+        if self.misses >= MAX_MISSES:
+            return False
+        self.misses = 0 if self.meet(groups) else self.misses + 1
+        if self.misses == MAX_MISSES:
+            warnings.warn(
+                "irsched neither buckets nor splits this graph's collectives, "
+                "because the other ranks do not run them the same way",
+                stacklevel=1,
+            )
+        return not self.misses
+
+    def meet(self, groups: Sequence[c10d.Group]) -> bool:
+        # A rank that declines in one group declines in all, so with several, all ranks decide.
+        scope: c10d.Group = groups[0] if len(groups) == 1 else dist.group.WORLD
+        try:
+            # It counts every collective, so it tells apart a rank that ran a call without us.
+            position = [group._get_sequence_number_for_group() for group in groups]
+        except RuntimeError:  # a backend that does not count
+            return False
+        history, store, ranks = _history(scope.group_name), scope.get_group_store(), scope.size()
+        history.turn = history.turn + 1 if history.position == position else 0
+        history.position = position
+        key = f"irsched/{self.rewrites}/{position}/{history.turn}"
+        count = store.add(key, 1 + _checksum(groups) * _CHECKSUM)
+        last, began = count % _CANCELLED == ranks, time.monotonic()
+        patience = max(LEAST_PATIENCE_S, PATIENCE_S / 4**self.misses)
+        while 0 < count % _CHECKSUM < ranks:
+            if (waited := time.monotonic() - began) > patience:
+                found = store.compare_set(key, str(count), cancelled := str(count + _CANCELLED))
+                if found.decode() == cancelled:
+                    return False
+            elif waited > 1e-3:
+                time.sleep(min(1e-3, waited / 8))
+            count = store.add(key, 0)
+        complete = count % _CHECKSUM == ranks
+        if last and (done := history.spent if complete else key):
+            store.delete_key(done)
+        history.spent = key if complete else history.spent
+        return bool(complete and count // _CHECKSUM % _MODULUS == 0)

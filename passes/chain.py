@@ -1,0 +1,144 @@
+"""What the passes share that change which collectives a graph starts, or their order.
+
+A graph that they changed carries a digest of the changes as `rewritten`. It may run only beside
+graphs with the same digest, so a `Program` keeps the graph as it was until its ranks agree.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import pairwise
+
+from xdsl.dialects.builtin import IntegerAttr, StringAttr
+
+from irsched.dialects.collectives import Collective, PointToPoint
+from irsched.dialects.graph import GraphOp
+from irsched.dialects.ops import ControlDepsOp
+from irsched.dialects.step import Step
+from irsched.dialects.types import layout_of
+from irsched.passes.editor import Dependencies, arrange, is_awaited
+from irsched.passes.estimate_costs import CostedPass
+from irsched.passes.memory import CappedPass, Footprint, base_peak
+
+AGREEMENT_NS = 50_000  # what a rewrite must save, since the ranks then agree before each call
+
+
+def chain_of(graph: GraphOp) -> list[Collective]:
+    return [step for step in graph.steps if isinstance(step, Collective)]
+
+
+def rewrites_of(graph: GraphOp) -> str:
+    digest = graph.attributes.get("rewritten")
+    return digest.data if isinstance(digest, StringAttr) else ""
+
+
+def is_free(start: Collective) -> bool:
+    """Whether its size is fixed, and nobody has said where it belongs."""
+    steps = (start, start.finisher)
+    ordered = any(isinstance(token.owner, ControlDepsOp) for x in steps for token in x.after)
+    return (
+        not (ordered or start.symbols or any(map(is_awaited, steps)))
+        and start.settings["ranks"] > 1
+    )
+
+
+def kind_of(start: Collective) -> tuple[object, ...]:
+    """Collectives of one kind differ only in their buffers."""
+    layout, settings = layout_of(start.values[0]), start.settings
+    return start.name, settings["group"], settings.get("op"), layout.dtype, layout.device
+
+
+def has_equal_parts(start: Collective) -> bool:
+    splits = (start.settings.get(f"{side}_splits") or () for side in ("input", "output"))
+    return all(len(set(sizes)) <= 1 for sizes in splits)
+
+
+def needs(graph: GraphOp, chain: Sequence[Collective]) -> list[int]:
+    """For each collective, the place of the last one that it needs for more than the order."""
+    places: dict[Step, int] = {start: n for n, start in enumerate(chain)}
+    dependencies, last = Dependencies(graph), dict[Step, int]()
+    for step in graph.steps:
+        earlier = [
+            x for x in dependencies.predecessors(step) if not (x in places and step in places)
+        ]
+        last[step] = max((places.get(x, last[x]) for x in earlier), default=-1)
+    return [last[start] for start in chain]
+
+
+def rethread(graph: GraphOp, chain: Sequence[Collective], steps: Sequence[Step]) -> None:
+    """Chains the collectives anew, and orders `steps` as nearly as given as the edges allow."""
+    for earlier, start in pairwise([None, *chain]):
+        others = [token for token in start.after if not isinstance(token.owner, Collective)]
+        start.set_after([earlier.token, *others] if earlier else others)
+    before, after = Dependencies(graph).numbered(steps)
+    missing, order = list(map(len, before)), []
+    ready = [n for n, count in enumerate(missing) if not count]
+    while ready:
+        order.append(n := heapq.heappop(ready))
+        for later in after[n]:
+            missing[later] -= 1
+            if not missing[later]:
+                heapq.heappush(ready, later)
+    assert len(order) == len(steps), "the new chain makes a cycle"
+    arrange(graph, [steps[n] for n in order])
+
+
+def _described(chain: Sequence[Collective]) -> list[object]:
+    """Without the names of groups, which differ between the rows of a device mesh."""
+    groups: dict[str, int] = {}
+    return [
+        (
+            start.name,
+            groups.setdefault(start.settings["group"], len(groups)),
+            start.settings.get("op"),
+            [
+                str(layout_of(x).nbytes)
+                for x in start.values
+                if is_free(start) and has_equal_parts(start)
+            ],
+        )
+        for start in chain
+    ]
+
+
+@dataclass(frozen=True)
+class ChainPass(CostedPass, CappedPass):
+    def rewrite(self, graph: GraphOp, chain: list[Collective]) -> None:
+        raise NotImplementedError
+
+    def run(self, graph: GraphOp) -> None:
+        # The other end of a send, or of an operator that communicates, is in some other program.
+        chain = [step for step in graph.steps if "collective" in step.chains]
+        if chain and all(
+            isinstance(x, Collective) and not isinstance(x, PointToPoint) for x in chain
+        ):
+            self.rewrite(graph, chain_of(graph))
+
+    def cap(self, graph: GraphOp) -> int:
+        return (peak := base_peak(graph)) + self.allowance(peak)
+
+    def attempt(
+        self,
+        graph: GraphOp,
+        change: Callable[[GraphOp], object],
+        pays: Callable[[GraphOp], bool] = lambda draft: True,
+    ) -> bool:
+        """Changes a copy, which replaces the graph if it pays and keeps to the cap.
+
+        `change` gives its plan: ranks with equal chains and equal plans send the same bytes.
+        """
+        draft, peak = graph.clone(), base_peak(graph)
+        chain = _described(chain_of(draft))
+        plan = change(draft)
+        self.model().annotate(draft)
+        if Footprint(draft, draft.steps).peak > peak + self.allowance(peak) or not pays(draft):
+            return False
+        graph.regions[0].detach_block(graph.block)
+        draft.regions[0].move_blocks(graph.regions[0])
+        history = repr((rewrites_of(graph), chain, self.name, plan)).encode()
+        graph.attributes["rewritten"] = StringAttr(blake2b(history, digest_size=8).hexdigest())
+        graph.attributes["base_peak_bytes"] = IntegerAttr(peak, 64)
+        return True
