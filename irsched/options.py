@@ -77,6 +77,6 @@ class Options:
             "deterministic": torch.are_deterministic_algorithms_enabled(),
         }
         name = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else ""
-        defaults |= {"gpu": gpu for gpu in GPUS if gpu in name}
+        defaults["gpu"] = next((gpu for gpu in GPUS if gpu in name), EstimateCosts.gpu)
         passes, never = parse_passes(self.passes, defaults), self.rewrite_collectives == "never"
         return [stage for stage in passes if not (never and isinstance(stage, ChainPass))]

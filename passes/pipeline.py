@@ -11,6 +11,7 @@ from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
 from irsched.dialects.errors import IRError
+from irsched.passes.accumulate_matmuls import AccumulateMatmuls
 from irsched.passes.bucket import Bucket
 from irsched.passes.control_deps import AddControlDeps
 from irsched.passes.cse import MergeEqualCalls
@@ -35,6 +36,7 @@ DEFAULT: tuple[type[GraphPass], ...] = (
     MergeEqualCalls,  # while equal work is still easy to see
     RemoveDeadCode,
     MergeReads,
+    AccumulateMatmuls,  # while the additions are still calls
     LowerToKernels,
     SplitReductions,  # before fusion gives a starved reduction more to do
     ElideCopies,  # before fusion, which then faces the in-place hazards that this creates

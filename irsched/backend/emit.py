@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -13,7 +14,16 @@ from xdsl.ir import Operation, SSAValue
 from irsched.backend import python_text as text
 from irsched.backend.names import Names
 from irsched.backend.tiling import GPU, Machine
-from irsched.backend.triton_kernel import NARROW, RESERVED, Signature, TritonKernel, write_kernel
+from irsched.backend.triton_kernel import (
+    NARROW,
+    RESERVED,
+    Signature,
+    TritonKernel,
+    rebased,
+    shared_offsets,
+    write_kernel,
+)
+from irsched.backend.triton_nest import Pointer
 from irsched.dialects.addresses import count
 from irsched.dialects.arguments import Tree
 from irsched.dialects.collectives import Collective, WaitOp
@@ -21,6 +31,7 @@ from irsched.dialects.errors import place
 from irsched.dialects.graph import GraphOp, ReturnOp, Storages, uses_of
 from irsched.dialects.index import Index, Symbol
 from irsched.dialects.layout import Layout
+from irsched.dialects.nest import Nest
 from irsched.dialects.ops import (
     AssertOp,
     CallOp,
@@ -30,6 +41,7 @@ from irsched.dialects.ops import (
     MutateOp,
     passed_by_value,
 )
+from irsched.dialects.races import find_race
 from irsched.dialects.ranges import nonnegative
 from irsched.dialects.step import ConstantOp, Consumer, EmptyOp, Step, version_of
 from irsched.dialects.types import IntType, integers_in, is_tensor, layout_of
@@ -52,6 +64,7 @@ from irsched.runtime.operators import operator
 """
 _RESERVED = (*RESERVED, "torch", "c10d", "runtime", "operator", "build", "run", "args", "device")
 _RESERVED_LOCALS = ("empty", "view", "conform")
+MIN_SHIFT = 256  # elements
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,22 @@ class Module:
     @property
     def source_without_kernels(self) -> str:
         return f"{_LAUNCHER_IMPORTS}\n\n{self.launcher}"
+
+
+def _shifted(kernel: KernelOp) -> tuple[tuple[Nest, ...], dict[Pointer, int]]:
+    """Moves large offsets into the pointers, so that the chunks of a buffer share code."""
+    if len(kernel.nests) > 1:
+        return kernel.nests, {}
+    offsets = shared_offsets(nest := kernel.nests[0])
+    dtypes = Counter(buffer for buffer, _ in offsets)
+    shifts = {
+        (buffer, dtype): offset // 16 * 16
+        for (buffer, dtype), offset in offsets.items()
+        if offset >= MIN_SHIFT and dtypes[buffer] == 1
+        if dtype is layout_of(kernel.values[buffer]).dtype
+    }
+    nests = (rebased(nest, tuple(shifts.items())),) if shifts else kernel.nests
+    return (kernel.nests, {}) if find_race(nests) else (nests, shifts)
 
 
 class _Emitter:
@@ -261,7 +290,8 @@ class _Emitter:
                 extents.append(layout.span * max(1, layout.dtype.bytes // dtype.bytes))
         unknown = [text.integer(x) for x in dict.fromkeys(extents) if x.value is None]
         wide = any((x.value or 0) >= NARROW for x in extents) or (None if unknown else False)
-        signature = Signature.of(kernel.nests, by_value, wide)
+        nests, shifts = _shifted(kernel)
+        signature = Signature.of(nests, by_value, wide)
         if signature not in self.kernels:
             hints = [value.name_hint or "buffer" for value in values]
             self.kernels[signature] = write_kernel(
@@ -269,7 +299,9 @@ class _Emitter:
             )
         written = self.kernels[signature]
         arguments = [text.integer(written.programs)]
-        arguments += [self.variable(values[buffer]) for buffer, _ in signature.pointers]
+        for pointer in signature.pointers:
+            name, shift = self.variable(values[pointer[0]]), shifts.get(pointer)
+            arguments.append(f"view({name}, (), (), {shift})" if shift else name)
         for buffer, _ in signature.numbers:
             arguments.append(self.variable(values[buffer]) + ".item()" * is_tensor(values[buffer]))
         arguments += [symbol.name for symbol in signature.symbols]

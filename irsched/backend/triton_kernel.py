@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -14,7 +15,7 @@ from irsched.backend.triton_scalars import pointer_type
 from irsched.dialects.addresses import count
 from irsched.dialects.index import ZERO, Index, Symbol, total
 from irsched.dialects.nest import Nest
-from irsched.dialects.ranges import CACHED, mod
+from irsched.dialects.ranges import CACHED, bounds, mod
 from irsched.dialects.scalar import Rewrite, load
 
 NARROW = 2**31 - 2**20  # leaves room for the masked lanes of a last block
@@ -67,18 +68,25 @@ def _function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str
     )
 
 
-@lru_cache(maxsize=CACHED)
-def _rebased(nest: Nest) -> tuple[Nest, dict[Pointer, int]]:
-    """Takes out of the addresses the fixed offset that all of a pointer's accesses share."""
+def shared_offsets(nest: Nest) -> dict[Pointer, int]:
+    """The least address that each pointer reaches, where that is fixed."""
     offsets: dict[Pointer, int] = {}
     for access in nest.accesses:
-        offset, key = max(0, access.address.offset.value or 0), (access.buffer, access.dtype)
+        least, _ = bounds(access.address) or (ZERO, ZERO)
+        offset, key = max(0, least.value or 0), (access.buffer, access.dtype)
         offsets[key] = min(offset, offsets.get(key, offset))
+    return offsets
+
+
+@lru_cache(maxsize=CACHED)
+def rebased(nest: Nest, taken: tuple[tuple[Pointer, int], ...]) -> Nest:
+    """With those offsets out of its addresses."""
+    offsets = defaultdict(int, taken)
     rewrite = Rewrite({}, lambda x: load(x.buffer, x.dtype, x.address - offsets[x.buffer, x.dtype]))
     stores = [store.rewritten(rewrite) for store in nest.stores]
     return nest.with_stores(
         [replace(s, address=s.address - offsets[s.buffer, s.dtype]) for s in stores]
-    ), offsets
+    )
 
 
 @dataclass(frozen=True)
@@ -88,14 +96,14 @@ class _Member:
     programs: Index
 
 
-def _choose(bounds: Sequence[Index], branches: Sequence[Sequence[str]]) -> list[str]:
-    """A binary search for the branch whose programs, from `bounds[n]` on, include `pid`."""
+def _choose(firsts: Sequence[Index], branches: Sequence[Sequence[str]]) -> list[str]:
+    """A binary search for the branch whose programs, from `firsts[n]` on, include `pid`."""
     if len(branches) == 1:
         return list(branches[0])
     half = len(branches) // 2
-    low, high = _choose(bounds[:half], branches[:half]), _choose(bounds[half:], branches[half:])
+    low, high = _choose(firsts[:half], branches[:half]), _choose(firsts[half:], branches[half:])
     return [
-        f"if pid < {_spell(bounds[half])}:",
+        f"if pid < {_spell(firsts[half])}:",
         *(f"    {line}" for line in low),
         "else:",
         *(f"    {line}" for line in high),
@@ -111,7 +119,8 @@ def _families(
     """The different pieces of code, each with the nests that run it."""
     families: dict[object, tuple[list[str], list[_Member]]] = {}
     for tiling in tilings:
-        nest, offsets = _rebased(tiling.nest)
+        offsets = shared_offsets(tiling.nest)
+        nest = rebased(tiling.nest, tuple(offsets.items()))
         used, rows = [pointer for pointer in offsets if pointer in pointers], count(tiling.outer)
         local = {pointer: f"p{n}" for n, pointer in enumerate(used)}
         lines = NestWriter(replace(tiling, nest=nest), local, numbers, wide, "rows").write()
@@ -144,15 +153,15 @@ def _dispatch(
         helpers += _function(helper, ["pid", *variables, *declared], lines) + "\n\n"
         # Each family has variables of its own, since their types differ.
         own = [f"{variable}_{number}" for variable in ("first", *variables)]
-        bounds, choices = [], []
+        firsts, choices = [], []
         for member in members:
             values = [integer(first), integer(member.rows), *member.pointers]
             choices.append([f"{x} = {value}" for x, value in zip(own, values, strict=True)])
-            bounds.append(first)
+            firsts.append(first)
             first += member.programs
-        starts.append(bounds[0])
+        starts.append(firsts[0])
         call = f"{helper}(pid - {', '.join([*own, *passed])})"
-        branches.append([*_choose(bounds, choices), call])
+        branches.append([*_choose(firsts, choices), call])
     return _choose(starts, branches), helpers
 
 

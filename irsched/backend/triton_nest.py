@@ -62,20 +62,32 @@ class NestWriter:
         self.names: dict[str, str] = {}
         self.row_mask: list[str] = []
         self.column_mask: list[str] = []
+        self.guarded: list[str] = []
         self.loops_columns = bool(self.nest.columns) and tiling.inner_blocks.value != 1
         runs = tiling.runs
         self.load_runs = {x.key: run for run in runs for x in run.lanes if isinstance(x, Scalar)}
         self.store_runs = [run for run in runs if isinstance(run.lanes[-1], Store)]
 
     def write(self) -> list[str]:
-        nest, guard = self.nest, self.tiling.guard
         self.place_rows()
         if self.tiling.inner and not self.loops_columns:
             start = f"pid % {self.index(self.tiling.inner_blocks, True)} * {self.tiling.width} + "
             self.place_columns("" if self.tiling.inner_blocks.value == 1 else start)
-        if guard:
-            self.compute([guard])
-            self.line(f"guard = {self.value(guard)}")
+        if not (guard := self.tiling.guard):
+            self.body()
+            return self.lines
+        # A mask that differs between neighbours rules out wide accesses, and few tiles need one.
+        self.compute([guard])
+        self.line(f"guard = {self.value(guard)}")
+        with self.block("if tl.min(guard.to(tl.int32)) > 0:"):
+            self.body()
+        with self.block("elif tl.max(guard.to(tl.int32)) > 0:"):
+            self.guarded = ["guard"]
+            self.body()
+        return self.lines
+
+    def body(self) -> None:
+        nest = self.nest
         if self.loops_columns:
             self.reduce_in_loops()
         by_column = [store for store in nest.stores if store.per_column and self.loops_columns]
@@ -86,7 +98,6 @@ class NestWriter:
                 self.store(by_column)
         if rest:
             self.store(rest)
-        return self.lines
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
@@ -130,15 +141,19 @@ class NestWriter:
             self.line(f"{loop.name}{suffix} = {flat}{divided}{wrapped}")
 
     @contextmanager
-    def column_loop(self) -> Iterator[None]:
-        outside = dict(self.names)
-        self.line(
-            f"for start in range(0, {self.index(count(self.tiling.inner))}, {self.tiling.width}):"
-        )
-        self.indent = "    "
-        self.place_columns("start + ")
+    def block(self, header: str) -> Iterator[None]:
+        outside = self.indent, dict(self.names)
+        self.line(header)
+        self.indent += "    "
         yield
-        self.indent, self.names = "", outside
+        self.indent, self.names = outside
+
+    @contextmanager
+    def column_loop(self) -> Iterator[None]:
+        columns = self.index(count(self.tiling.inner))
+        with self.block(f"for start in range(0, {columns}, {self.tiling.width}):"):
+            self.place_columns("start + ")
+            yield
 
     def reduce_in_loops(self) -> None:
         """One pass over the columns for each layer of reductions."""
@@ -198,7 +213,7 @@ class NestWriter:
             data = cast(Scalar, atom.data)
             value, extent = self.value(data), self.index(atom.extent)
             valid = self.fresh(f"({value} >= 0) & ({value} < {extent})", "m")
-            live = self.tile_mask(data.loops) + ["guard"] * bool(self.tiling.guard)
+            live = self.tile_mask(data.loops) + self.guarded
             idle = f" | ~{_grouped(' & '.join(live))}" if live else ""
             self.line(f'tl.device_assert({valid}{idle}, "index out of bounds")')
             self.names[atom.key] = self.fresh(f"{value}.to({INDEX_TYPES[self.wide]})", "k")
@@ -256,8 +271,8 @@ class NestWriter:
             )
         pointer, loops = self.pointer(value), value.address.loops
         mask = self.tile_mask(loops) + self.address_mask(value.address)
-        if self.tiling.guard and self.axes(loops) == (True, bool(self.tiling.inner)):
-            mask.append("guard")
+        if self.axes(loops) == (True, bool(self.tiling.inner)):
+            mask += self.guarded
         return self.loaded(pointer, mask, value.dtype)
 
     @staticmethod
@@ -312,7 +327,7 @@ class NestWriter:
                 if self.axes(store.address.loops) != (True, columns):
                     pointer = self.whole(pointer, columns)
                 mask = self.row_mask + self.column_mask * columns + self.address_mask(store.address)
-                mask += ["guard"] * bool(self.tiling.guard)
+                mask += self.guarded
                 statements.append(self.stored(store, pointer, self.value(store.value), mask))
         if any(load.buffer == store.buffer for load in self.nest.loads for store in stores):
             self.line(

@@ -182,7 +182,9 @@ def _softmax(log: bool, out: Tensor, x: Tensor, dim: int, half_to_float: bool) -
     rows = Rows(x, dim)
     shifted = (value := rows.value(out.dtype)) - rows.reduce("amax", value)
     total = rows.reduce("sum", power := apply("exp", shifted))
-    return rows.nest(out, shifted - apply("log", total) if log else power / total)
+    return rows.nest(
+        out, shifted - apply("log", total) if log else power * (number(1, total) / total)
+    )
 
 
 def _softmax_backward(
