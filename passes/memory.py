@@ -16,6 +16,8 @@ from irsched.dialects.step import Step
 from irsched.dialects.types import is_tensor, layout_of
 from irsched.passes.editor import GraphPass
 
+SPARE_BYTES = 1 << 20
+
 
 @dataclass(eq=False)
 class Buffer:
@@ -83,9 +85,13 @@ class CappedPass(GraphPass):
 
     extra_memory_bytes: int | None = None
 
-    def allowance(self, peak: int = 0) -> int:
-        if self.extra_memory_bytes is None:
-            return max(10**9, peak // 20)
-        if self.extra_memory_bytes < 0:
+    @property
+    def spare(self) -> int:
+        """What is set aside for packing kernels, which comes last."""
+        if (given := self.extra_memory_bytes) is not None and given < 0:
             raise IRError("extra_memory_bytes cannot be negative")
-        return min(self.extra_memory_bytes, 1 << 59)
+        return SPARE_BYTES if given is None else min(SPARE_BYTES, given // 64)
+
+    def allowance(self, peak: int = 0) -> int:
+        given = self.extra_memory_bytes
+        return (max(10**9, peak // 20) if given is None else min(given, 1 << 59)) - self.spare

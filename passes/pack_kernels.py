@@ -12,21 +12,19 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import IntegerAttr
 
-from irsched.dialects.collectives import Collective
 from irsched.dialects.graph import GraphOp, Storages
 from irsched.dialects.nest import Access
 from irsched.dialects.ops import KernelOp
 from irsched.dialects.races import conflict
 from irsched.dialects.step import Step
 from irsched.passes.combining import Operands, combine
-from irsched.passes.editor import Editor, GraphPass, add_remarks, remarks_on
+from irsched.passes.editor import Editor, add_remarks, remarks_on
 from irsched.passes.estimate_costs import LAUNCH_NS, bytes_moved, cost_of
-from irsched.passes.memory import Footprint
+from irsched.passes.memory import CappedPass, Footprint
 
 MAX_OPERANDS = 400  # older drivers take 4 KB of parameters
 MAX_KINDS = 6  # of different code in one launch, whose registers all members pay for
 MAX_TRAFFIC = 256 << 20  # bytes; a longer kernel gains nothing
-SPARE_BYTES = 1 << 20  # that packing may add to the peak
 LOOK_BACK = 16  # packs
 
 
@@ -60,12 +58,10 @@ class _Pack:
                 self.accesses[storage].append(access)
 
 
-def _runs(steps: Sequence[Step], footprint: Footprint) -> Iterator[list[KernelOp]]:
+def _runs(steps: Sequence[Step], footprint: Footprint, spare: int) -> Iterator[list[KernelOp]]:
     """Neighbouring kernels whose buffers may all be held at once."""
     run: list[KernelOp] = []
-    # Where there is a schedule, it may have used up all that the cap allows.
-    scheduled = any(isinstance(step, Collective) for step in steps)
-    held, cap = 0, footprint.peak + (0 if scheduled else SPARE_BYTES)
+    held, cap = 0, footprint.peak + spare
     for place, step in enumerate(steps):
         held += footprint.allocated_at(place)
         if not isinstance(step, KernelOp) or held > cap or not run:
@@ -93,7 +89,7 @@ def _packs(editor: Editor, run: Sequence[KernelOp], storages: Storages) -> list[
 
 
 @dataclass(frozen=True)
-class PackKernels(GraphPass):
+class PackKernels(CappedPass):
     """Launch independent neighbouring kernels as one."""
 
     name = "pack-kernels"
@@ -101,7 +97,7 @@ class PackKernels(GraphPass):
     def run(self, graph: GraphOp) -> None:
         with Editor(graph) as editor:
             footprint = Footprint(graph, steps := editor.steps())
-            runs = [run for run in _runs(steps, footprint) if len(run) > 1]
+            runs = [run for run in _runs(steps, footprint, self.spare) if len(run) > 1]
             for run, packs in [(run, _packs(editor, run, footprint.storages)) for run in runs]:
                 packed = [kernel for pack in packs for kernel in pack.kernels]
                 editor.position.update(zip(packed, [editor.position[x] for x in run], strict=True))
@@ -110,5 +106,6 @@ class PackKernels(GraphPass):
                     nests = [nest for kernel in kernels for nest in operands.admit(kernel)]
                     new = combine(editor, kernels, nests, operands, near=kernels[-1])
                     add_remarks(new, (text for kernel in kernels for text in remarks_on(kernel)))
-                    if cost := sum(max(0, cost_of(kernel) - LAUNCH_NS) for kernel in kernels):
+                    if any(map(cost_of, kernels)):
+                        cost = sum(max(0, cost_of(kernel) - LAUNCH_NS) for kernel in kernels)
                         new.attributes["cost_ns"] = IntegerAttr(cost + LAUNCH_NS, 64)

@@ -40,7 +40,6 @@ class Schedule(CappedPass):
     name = "schedule"
 
     def run(self, graph: GraphOp) -> None:
-        self.allowance()
         if not any(isinstance(step, Collective | ItemOp) for step in graph.steps):
             return
         with Editor(graph) as editor:

@@ -54,6 +54,7 @@ PIPELINES = (
     "default,shuffle{seed=N}",
     "shuffle{seed=N},default,shuffle{seed=M}",
 )
+REWRITING = ("default{latency_us=1000 bus_gb_per_s=1 chunks=2}",)  # however small the tensors
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,10 @@ class Trial:
         head += ["seeded = lambda seed: torch.Generator().manual_seed(seed)\n"]
 
         calls = [f"arguments({call.seed} + rank, {call.size})" for call in self.program.calls]
-        passes = options.pipelines[seed % len(options.pipelines)]
+        pipelines = options.pipelines + REWRITING * (
+            options.ranks > 1 and options.pipelines == PIPELINES
+        )
+        passes = pipelines[seed % len(pipelines)]
         passes = passes.replace("{seed=N}", f"{{{{seed={{{8 * seed} + rank}}}}}}")
         passes = passes.replace("{seed=M}", f"{{{{seed={{{8 * seed + 4} + rank}}}}}}")
         passes = f'f"{passes}"' if "+ rank" in passes else f'"{passes}"'
