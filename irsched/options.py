@@ -43,10 +43,11 @@ class Options:
 
     def __post_init__(self) -> None:
         link, extra = self.link, self.extra_memory_bytes
-        figures = isinstance(link, Mapping) and set(link) == set(_LINK_KEYS)
-        if not (
-            all(map(_is_number, link.values())) if figures else isinstance(link, str | PathLike)
-        ):  # type: ignore[union-attr]
+        if isinstance(link, Mapping):
+            fits = set(link) == set(_LINK_KEYS) and all(map(_is_number, link.values()))
+        else:
+            fits = isinstance(link, str | PathLike)
+        if not fits:
             raise ValueError(
                 f"link is a name, a path or a dict of {' and '.join(_LINK_KEYS)}: not {link!r}"
             )

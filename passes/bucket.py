@@ -31,6 +31,7 @@ from irsched.passes.chain import (
     is_free,
     kind_of,
     needs,
+    placement_of,
     rethread,
 )
 from irsched.passes.editor import Editor, order_readers
@@ -120,7 +121,7 @@ class _Merger:
         """Most members decide, so that a rank that treats one result differently agrees."""
         if isinstance(members[0], AllToAllOp):
             return list(members)
-        small = [
+        small: list[Collective] = [
             x
             for x in members
             if isinstance(x, AllReduceOp) and len(x.values) == 1
@@ -154,7 +155,7 @@ class _Merger:
             written.append(graph.empty(source.layout, "bucket") if first.READS else source.version)
             read += [source.version] * first.READS
         start = type(first).of([*map(Mut, written), *read], settings, location=first.location)
-        start.attributes |= {k: v for k, v in first.attributes.items() if k != "cost_ns"}
+        start.attributes.update(placement_of(first))
         wait = WaitOp.of([start.future], location=first.finisher.location)
         start.set_label("bucket")
         wait.set_label("bucket_wait")

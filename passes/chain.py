@@ -10,9 +10,9 @@ import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import pairwise
 
 from xdsl.dialects.builtin import IntegerAttr, StringAttr
+from xdsl.ir import Attribute
 
 from irsched.dialects.collectives import Collective, PointToPoint
 from irsched.dialects.graph import GraphOp
@@ -51,6 +51,11 @@ def kind_of(start: Collective) -> tuple[object, ...]:
     return start.name, settings["group"], settings.get("op"), layout.dtype, layout.device
 
 
+def placement_of(start: Collective) -> dict[str, Attribute]:
+    """The attributes that say where its group is, which a collective in its place takes over."""
+    return {name: value for name, value in start.attributes.items() if name == "stride"}
+
+
 def has_equal_parts(start: Collective) -> bool:
     splits = (start.settings.get(f"{side}_splits") or () for side in ("input", "output"))
     return all(len(set(sizes)) <= 1 for sizes in splits)
@@ -70,9 +75,9 @@ def needs(graph: GraphOp, chain: Sequence[Collective]) -> list[int]:
 
 def rethread(graph: GraphOp, chain: Sequence[Collective], steps: Sequence[Step]) -> None:
     """Chains the collectives anew, and orders `steps` as nearly as given as the edges allow."""
-    for earlier, start in pairwise([None, *chain]):
+    for n, start in enumerate(chain):
         others = [token for token in start.after if not isinstance(token.owner, Collective)]
-        start.set_after([earlier.token, *others] if earlier else others)
+        start.set_after([chain[n - 1].token, *others] if n else others)
     before, after = Dependencies(graph).numbered(steps)
     missing, order = list(map(len, before)), []
     ready = [n for n, count in enumerate(missing) if not count]

@@ -25,7 +25,7 @@ from irsched.dialects.races import find_race
 from irsched.dialects.ranges import floordiv, mod, within
 from irsched.dialects.step import Step, version_of
 from irsched.dialects.types import is_tensor, layout_of
-from irsched.passes.chain import has_equal_parts, is_free
+from irsched.passes.chain import has_equal_parts, is_free, placement_of
 from irsched.passes.elide_copies import fills_storage
 from irsched.passes.lower_to_kernels import operator_name
 from irsched.passes.relocation import Readdressing, Refused
@@ -173,12 +173,13 @@ class _MatmulCut(Cut):
     length: int
 
     def __post_init__(self) -> None:
-        self.periods = [None] * len(self.dims)
+        periods: list[int | None] = [None] * len(self.dims)
+        self.periods = periods
         for slot, value in enumerate(operands_of(self.step)):
             if self.dims[slot] >= 0:
                 layout = self.repeated(slot)
                 axis = Loop(self.dims[slot] + 1, Index.of(self.length))
-                self.periods[slot] = _period(value, axis, [(layout.addresses, layout.dtype)])
+                periods[slot] = _period(value, axis, [(layout.addresses, layout.dtype)])
 
     def repeated(self, slot: int) -> Layout:
         layout, dim = self.layouts[slot], self.dims[slot]
@@ -259,7 +260,7 @@ class _TransferCut(Cut):
                 graph.view(version, replace(part, shape=(part.numel,), strides=(Index.of(1),)))
             )
         settings = {k: v for k, v in self.step.settings.items() if not k.endswith("_splits")}
-        attributes = {k: v for k, v in self.step.attributes.items() if k != "cost_ns"}
+        attributes = placement_of(self.step)
         return type(self.step).of(
             [Mut(views[0]), *views[1:]],
             settings,

@@ -19,12 +19,13 @@ from irsched.dialects.ops import CallOp, ItemOp, KernelOp, MutateOp
 from irsched.dialects.step import Step
 from irsched.dialects.types import is_tensor, layout_of
 from irsched.passes.editor import GraphPass
-from irsched.passes.links import Link, link_named, straight
+from irsched.passes.links import Group, Link, link_named, straight
 from irsched.passes.lower_to_kernels import operator_name
 
 LAUNCH_NS = 2000
 READ_BACK_NS = 50000  # until the host has the numbers and has launched again
 ATTENTION_EFFICIENCY = 0.65
+GPU_SMS, USUAL_SMS = 132, 16  # of which a collective holds the second, unless it says otherwise
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,19 @@ for _kind in (
     _FLOPS[f"_scaled_dot_product_{_kind}_backward"] = _attention(1, 5)
 
 
+def number_on(step: Step, name: str) -> int:
+    """An attribute that counts something, or 0."""
+    number = step.attributes.get(name)
+    return max(0, number.value.data) if isinstance(number, IntegerAttr) else 0
+
+
 def cost_of(step: Step) -> int:
     """In nanoseconds: of the link for a collective, and of the GPU for anything else."""
-    cost = step.attributes.get("cost_ns")
-    return max(0, cost.value.data) if isinstance(cost, IntegerAttr) else 0
+    return number_on(step, "cost_ns")
+
+
+def sms_of(start: Collective) -> int:
+    return min(GPU_SMS // 2, number_on(start, "sms") or USUAL_SMS)
 
 
 def bytes_moved(graph: GraphOp, nest: Nest) -> int:
@@ -92,15 +102,13 @@ class CostModel:
     gpu: Gpu
     link: Link
 
+    def group_of(self, start: Collective) -> Group:
+        return self.link.group(start.settings["ranks"], max(1, number_on(start, "stride")))
+
     def transfer(self, start: Collective, full_bytes: int) -> int:
         """What this collective would take if it had another size."""
-        stride = start.attributes.get("stride")
-        return self.link.nanoseconds(
-            start.name.removeprefix("irs."),
-            full_bytes,
-            start.settings["ranks"],
-            max(1, stride.value.data) if isinstance(stride, IntegerAttr) else 1,
-        )
+        kind, ranks = start.name.removeprefix("irs."), start.settings["ranks"]
+        return round(1e3 * self.group_of(start).microseconds(kind, full_bytes, ranks))
 
     def call(self, graph: GraphOp, step: Step) -> float:
         layouts = [layout_of(value) for value in (*step.values, *step.fresh) if is_tensor(value)]
@@ -130,6 +138,8 @@ class CostModel:
         for step in graph.steps:
             if "cost_ns" not in step.attributes and (cost := self.nanoseconds(graph, step)):
                 step.attributes["cost_ns"] = IntegerAttr(min(cost, 2**62), 64)
+                if isinstance(step, Collective) and (sms := self.group_of(step).sms) != USUAL_SMS:
+                    step.attributes["sms"] = IntegerAttr(sms, 64)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from irsched.dialects.errors import IRError, suggestion
 
 FORMAT = 1  # of a profile
 MAX_PROFILE_BYTES = 1 << 20
+GB_PER_S_PER_SM = 22
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 Table = Sequence[Sequence[float]]  # bytes of the larger buffer, and microseconds; rising
@@ -47,19 +48,26 @@ class Group:
         (low, early), (high, late) = table[at - 1], table[at]
         return early + (late - early) * (size - low) / (high - low)
 
+    @property
+    def sms(self) -> int:
+        """How many a collective holds. NCCL takes about as many as can feed the link."""
+        (low, early), (high, late) = self.tables["all_gather"][-2:]
+        gb_per_s = (high - low) * _share("all_gather", self.ranks) / max(1e-3, late - early) / 1e3
+        return min(32, 4 * max(1, round(gb_per_s / GB_PER_S_PER_SM / 4)))
+
 
 @dataclass(frozen=True)
 class Link:
     groups: Sequence[Group]
 
-    def nanoseconds(self, kind: str, full_bytes: int, ranks: int, stride: int = 1) -> int:
-        """By the smallest group that reaches as far, since reach decides which wires it needs."""
+    def group(self, ranks: int, stride: int) -> Group:
+        """The smallest group that reaches as far, since reach decides which wires it needs."""
 
         def fit(group: Group) -> tuple[float, ...]:
             spare = math.log2(group.ranks * group.stride / (ranks * stride))
             return spare < 0, abs(spare), abs(math.log2(group.ranks / ranks))
 
-        return round(1e3 * min(self.groups, key=fit).microseconds(kind, full_bytes, ranks))
+        return min(self.groups, key=fit)
 
 
 def straight(latency_us: float, bus_gb_per_s: float, ranks: int = 8) -> Group:

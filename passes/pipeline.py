@@ -26,12 +26,22 @@ from irsched.passes.merge_reads import MergeReads
 from irsched.passes.pack_kernels import PackKernels
 from irsched.passes.plan_memory import PlanMemory
 from irsched.passes.prefetch import Prefetch
+from irsched.passes.reserve_sms import ReserveSms
 from irsched.passes.reuse_gathers import ReuseGathers
 from irsched.passes.schedule import Schedule
 from irsched.passes.shuffle import Shuffle
 from irsched.passes.split import Split
 from irsched.passes.split_reductions import SplitReductions
 
+# They come after fusion, so that they know the real kernels and the real peak of memory.
+OVERLAP: tuple[type[GraphPass], ...] = (
+    ReuseGathers,
+    Prefetch,  # which leaves gathers side by side
+    Bucket,
+    Split,  # what stays exposed even so
+    Schedule,  # keeps the order of collectives that the four above leave
+    ReserveSms,
+)
 DEFAULT: tuple[type[GraphPass], ...] = (
     MergeEqualCalls,  # while equal work is still easy to see
     RemoveDeadCode,
@@ -44,12 +54,7 @@ DEFAULT: tuple[type[GraphPass], ...] = (
     Fuse,
     RemoveDeadCode,  # stores that fusion left without a reader
     EstimateCosts,  # of the kernels that will really run
-    # These four change what the ranks send. After fusion, they know the real peak of memory.
-    ReuseGathers,
-    Prefetch,  # which leaves gathers side by side
-    Bucket,
-    Split,  # what stays exposed even so
-    Schedule,
+    *OVERLAP,
     PackKernels,  # only neighbours, so the schedule stands
     PlanMemory,  # last, since frees depend on the order
 )

@@ -22,6 +22,7 @@ from irsched.passes.timeline import Timeline, lower_bound, simulate, tasks_of
 Order = list[int]
 EFFORT = 100_000  # tasks that the local search may simulate
 WORTHWHILE = 0.002  # of the step's time; estimates are no better than this
+BACKLOG_NS, QUEUE_MUST_GAIN = 500_000, 0.03
 _DONE = -(1 << 60)
 
 
@@ -76,8 +77,11 @@ class Search:
     def time(self, order: Order) -> int:
         return round(simulate(map(self.tasks.__getitem__, order)).now)
 
-    def listed(self) -> Order:
-        """Work that the next transfer needs goes first, so other work is left to cover it."""
+    def listed(self, paced: bool) -> Order:
+        """Work that the next transfer needs goes first, so other work is left to cover it.
+
+        With `paced`, steps keep their old order while the link has enough to do.
+        """
         tasks, end = self.tasks, len(self.tasks)
         needed_by = [end] * end  # the place of the first transfer that needs each step
         for n in reversed(self.given):
@@ -107,6 +111,9 @@ class Search:
         while len(order) < end:
             arrived = bool(arriving) and arriving[0][0] <= clock.now
             queues = [arriving] * arrived + [urgent, oldest, arriving]
+            backlog = clock.link_free - clock.now - tasks[budget.frontier].cost
+            if paced and backlog > BACKLOG_NS:
+                queues = [[(0, budget.frontier)]]
             chosen = next(n for n in map(take_from, queues) if n is not None)
             order.append(chosen)
             clock.run(tasks[chosen])
@@ -117,7 +124,10 @@ class Search:
         return order
 
     def quick(self) -> Order:
-        return min(self.listed(), self.given, key=self.time)
+        """A long queue of transfers keeps the host from launching compute, so it has to pay."""
+        paced = min(self.listed(paced=True), self.given, key=self.time)
+        eager = self.listed(paced=False)
+        return eager if self.time(eager) < self.time(paced) * (1 - QUEUE_MUST_GAIN) else paced
 
     def moved(self, order: Order, source: int, target: int) -> Order:
         """Moves a step past others, and with it those of them that it is tied to."""

@@ -25,7 +25,7 @@ from irsched.passes.lower_copies import LowerCopies
 from irsched.passes.regions import Copy, Region, Stage, Tenant, Wait
 from irsched.passes.relocation import Refused
 from irsched.passes.search import Search
-from irsched.passes.timeline import SLOWDOWN, Task, simulate
+from irsched.passes.timeline import Task, simulate, slowdown_beside
 
 CHUNK_COUNTS = (2, 4, 8)
 LAST_WAVE_NS = 15_000  # that each matmul loses to a wave of tiles that does not fill the GPU
@@ -54,9 +54,8 @@ class _Plan:
                 moved = 2 * share * graph.estimate(layout_of(stage.tenant.entry).nbytes)
                 tasks[stage, n] = Task("compute", LAUNCH_NS + moved / model.gpu.bytes_per_ns)
             elif isinstance(step := stage.step, Collective):
-                tasks[stage, n] = Task(
-                    "start", model.transfer(step, int(share * transferred(graph, step)))
-                )
+                cost = model.transfer(step, int(share * transferred(graph, step)))
+                tasks[stage, n] = Task("start", cost, slowdown=slowdown_beside(step))
             else:
                 tasks[stage, n] = Task("compute", _chunk_cost(graph, model, stage, share))
         return list(tasks.values())
@@ -80,7 +79,7 @@ def _best_plan(
     """With the time that it gains."""
     starts = [step for step in region.cuts if isinstance(step, Collective)]
     link, exposed = sum(map(cost_of, starts)), sum(idle[start] for start in starts)
-    hidden, kept = max(0, link - exposed), 1 / SLOWDOWN
+    hidden, kept = max(0, link - exposed), 1 / slowdown_beside(starts[0])
     before = sum(map(cost_of, region.cuts)) - kept * hidden
     plans = []
     for count in dict.fromkeys(min(count, region.length) for count in counts):
@@ -153,8 +152,8 @@ class _Writer:
             if isinstance(step, Collective):
                 step.follow(start.token for start in self.starts[-1:])
                 self.starts.append(step)
-            for old, new in zip(step.inherits_from(), step.results, strict=False):
-                self.hold(self.holders[old], new)
+            for earlier, version in zip(step.inherits_from(), step.results, strict=False):
+                self.hold(self.holders[earlier], version)
         for tenant in region.tenants.values():
             if tenant.exit.owner in region.members and (tenant, None) in self.current:
                 tenant.exit.replace_uses_with_if(

@@ -10,10 +10,12 @@ from irsched.dialects.collectives import Collective, WaitOp
 from irsched.dialects.graph import producer_of
 from irsched.dialects.ops import ItemOp
 from irsched.dialects.step import Step
-from irsched.passes.estimate_costs import cost_of
+from irsched.passes.estimate_costs import GPU_SMS, cost_of, sms_of
 
-# Compute takes this many times as long while the link is busy, since NCCL holds SMs.
-SLOWDOWN = 1.2
+
+def slowdown_beside(start: Collective) -> float:
+    """Compute takes this many times as long without the SMs that a collective holds."""
+    return GPU_SMS / (GPU_SMS - sms_of(start))
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +25,7 @@ class Task:
     role: Literal["compute", "start", "block"]
     cost: float
     awaits: Sequence[Task] = ()
+    slowdown: float = 1  # that a transfer causes
 
 
 def tasks_of(steps: Iterable[Step]) -> list[Task]:
@@ -34,10 +37,10 @@ def tasks_of(steps: Iterable[Step]) -> list[Task]:
         elif isinstance(step, ItemOp):
             sources = [tasks[x] for x in map(producer_of, step.values) if x]
             tasks[step] = Task("block", cost_of(step), sources)
+        elif isinstance(step, Collective):
+            tasks[step] = Task("start", cost_of(step), slowdown=slowdown_beside(step))
         else:
-            tasks[step] = Task(
-                "start" if isinstance(step, Collective) else "compute", cost_of(step)
-            )
+            tasks[step] = Task("compute", cost_of(step))
     return list(tasks.values())
 
 
@@ -48,6 +51,7 @@ class Timeline:
     now: float = 0
     link_free: float = 0
     exposed: float = 0  # for how long the GPU has only waited
+    slowdown: float = 1
     ends: dict[Task, float] = field(default_factory=dict)
 
     def due(self, task: Task) -> float:
@@ -58,14 +62,16 @@ class Timeline:
         idle = 0.0
         if task.role == "start":
             self.ends[task] = self.link_free = max(self.now, self.link_free) + task.cost
+            self.slowdown = task.slowdown
             return idle
         if task.role == "block":
             idle = max(0, self.due(task) - self.now)
             self.now += idle
             self.exposed += idle
         else:
+            # A matmul does without those SMs to its end, or else waits for the transfer's end.
             if self.link_free > self.now:
-                self.now += min(task.cost, (self.link_free - self.now) / SLOWDOWN) * (SLOWDOWN - 1)
+                self.now += min(task.cost * (self.slowdown - 1), self.link_free - self.now)
             self.now += task.cost
         self.ends[task] = self.now
         return idle
@@ -90,4 +96,5 @@ def lower_bound(tasks: Sequence[Task], before: Sequence[Sequence[int]]) -> float
         else:
             ideal.run(task)
         ready.append(ideal.now)
-    return max([compute + link - min(compute, link / SLOWDOWN), *ready])
+    least = min((x.slowdown for x in tasks if x.role == "start"), default=1)
+    return max([compute + link - min(compute, link / least), link, *ready])

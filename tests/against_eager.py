@@ -84,7 +84,9 @@ def _backward(roots, seed):
     """Backpropagates random gradients: uniform ones would hide a permutation."""
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     rng = torch.Generator().manual_seed(1000 * rank + seed)
-    torch.autograd.backward(roots, [torch.randn(t.shape, generator=rng).to(t) for t in roots])
+    torch.autograd.backward(
+        roots, [torch.randn(t.shape, generator=rng, device="cpu").to(t) for t in roots]
+    )
 
 
 def _effects(inputs, outputs, strides):

@@ -46,6 +46,7 @@ from irsched.dialects.ranges import nonnegative
 from irsched.dialects.step import ConstantOp, Consumer, EmptyOp, Step, version_of
 from irsched.dialects.types import IntType, integers_in, is_tensor, layout_of
 from irsched.passes.editor import Dependencies
+from irsched.passes.estimate_costs import number_on
 
 _KERNEL_IMPORTS = """\
 import triton
@@ -58,11 +59,22 @@ from irsched.runtime.kernel import kernel
 _LAUNCHER_IMPORTS = """\
 import torch
 
-from irsched.runtime import c10d
+from irsched.runtime import blas, c10d
 from irsched.runtime import tensors as runtime
 from irsched.runtime.operators import operator
 """
-_RESERVED = (*RESERVED, "torch", "c10d", "runtime", "operator", "build", "run", "args", "device")
+_RESERVED = (
+    *RESERVED,
+    "torch",
+    "blas",
+    "c10d",
+    "runtime",
+    "operator",
+    "build",
+    "run",
+    "args",
+    "device",
+)
 _RESERVED_LOCALS = ("empty", "view", "conform")
 MIN_SHIFT = 256  # elements
 
@@ -175,8 +187,8 @@ class _Emitter:
         """Before any step, so that a missing group changes nothing."""
         starts = (step.settings for step in self.graph.steps if isinstance(step, Collective))
         for key in dict.fromkeys((settings["group"], settings["ranks"]) for settings in starts):
-            self.variables[key] = self.names.fresh("group")
-            self.lines.append(f"{self.variables[key]} = c10d.group({key[0]!r}, {key[1]})")
+            self.variables["group", *key] = name = self.names.fresh("group")
+            self.lines.append(f"{name} = c10d.group({key[0]!r}, {key[1]})")
 
     def variable(self, value: SSAValue) -> str:
         """The name of the tensor that owns a value's storage, which is allocated on first use."""
@@ -254,10 +266,13 @@ class _Emitter:
         self.lines.append(f"return {text.tree(op.spelled()[0], output)}")
 
     def call(self, call: CallOp) -> None:
-        if call.target not in self.variables:
-            self.variables[call.target] = self.names.fresh(call.target.removesuffix(".default"))
-            self.setup.append(f"{self.variables[call.target]} = operator({call.target!r})")
-        code = f"{self.variables[call.target]}({self.arguments(*call.spelled())})"
+        key = call.target, (spare := number_on(call, "spare_sms"))
+        if key not in self.variables:
+            name, found = call.target.removesuffix(".default"), f"operator({call.target!r})"
+            self.variables[key] = self.names.fresh(f"{name}_sparing" if spare else name)
+            found = f"blas.sparing({found}, {spare}, device)" if spare else found
+            self.setup.append(f"{self.variables[key]} = {found}")
+        code = f"{self.variables[key]}({self.arguments(*call.spelled())})"
         names = iter([self.declare(value) for value in call.fresh])
 
         def pattern(returns: Tree) -> str:
@@ -327,7 +342,7 @@ class _Emitter:
 
     def start(self, start: Collective) -> None:
         settings = start.settings
-        group = self.variables[settings.pop("group"), settings.pop("ranks")]
+        group = self.variables["group", settings.pop("group"), settings.pop("ranks")]
         buffers = [tuple(side) for side in (start.written, start.read) if side]
         call = (
             f"c10d.{start.name.removeprefix('irs.')}({group}, {self.arguments(buffers, settings)})"

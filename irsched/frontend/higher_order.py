@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from xdsl.ir import SSAValue
 
-from irsched.dialects.arguments import map_leaves
+from irsched.dialects.arguments import Tree, map_leaves
 from irsched.dialects.collectives import Collective
 from irsched.dialects.errors import IRError, place
 from irsched.dialects.graph import producer_of
@@ -34,7 +34,16 @@ def _operators_in(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _opaque(target: Callable[..., Any], template: list[Any], slots: list[int], spec: Any) -> Any:
+def _traced_parts(result: Any, shape: Tree) -> list[Any]:
+    """The leaves that tracing saw. It may know only those that the graph uses."""
+    if not isinstance(shape, tuple):
+        return [result]
+    return [leaf for pair in zip(result, shape, strict=False) for leaf in _traced_parts(*pair)]
+
+
+def _opaque(
+    target: Callable[..., Any], template: list[Any], slots: list[int], spec: Any, shape: Tree
+) -> Any:
     def call(*operands: Any) -> list[Any]:
         filled = list(template)
         for slot, operand in zip(slots, operands, strict=True):
@@ -42,7 +51,8 @@ def _opaque(target: Callable[..., Any], template: list[Any], slots: list[int], s
         args, kwargs = tree_unflatten(filled, spec)
         # The graph may overwrite a result, so it must not be an argument handed back.
         taken = {x.untyped_storage()._cdata for x in operands if isinstance(x, Tensor)}
-        results = tree_leaves(target(*args, **kwargs))
+        result = target(*args, **kwargs)
+        results = _traced_parts(result, shape) if shape else tree_leaves(result)
         for n, result in enumerate(results):
             if isinstance(result, Tensor):
                 results[n] = result.clone() if result.untyped_storage()._cdata in taken else result
@@ -61,8 +71,9 @@ def call_opaque(importer: Importer, op: Operation) -> Any:
     inner = [name_of(target) for x in template for target in _operators_in(x)]
     communicates = any("c10d" in name or "_dtensor" in name for name in inner)
     effects = [*op.effects, "random", *["collective"] * communicates]
+    known = map_leaves(lambda _: None, op.fake)
     function = importer.bind(
-        _opaque(op.target, template, slots, spec), name_of(op.target).partition(".")[2]
+        _opaque(op.target, template, slots, spec, known), name_of(op.target).partition(".")[2]
     )
     fakes, shape = tree_flatten(op.fake)
     operands = [function, *(flat[slot] for slot in slots)]

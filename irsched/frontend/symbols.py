@@ -15,6 +15,8 @@ from irsched.dialects.index import ONE, ZERO, Index, product, symbol, total
 from irsched.dialects.layout import Layout
 from irsched.dialects.ranges import ceildiv, floordiv, maximum, mod, nonnegative
 
+_ROUNDED = {"CeilToInt": "CeilDiv", "FloorToInt": "FloorDiv"}  # of a quotient of integers
+
 
 class Unsupported(Exception):
     """The graph does something that the IR cannot describe."""
@@ -67,6 +69,8 @@ class Symbols:
         if expr.is_Integer:
             return Index.of(int(expr))
         name = type(expr).__name__
+        if name in _ROUNDED and type(expr.args[0]).__name__ == "IntTrueDiv":
+            name, expr = _ROUNDED[name], expr.args[0]
         args = [self.convert(arg) for arg in expr.args]
         if name in ("Add", "Mul", "Identity"):
             return total(args) if name == "Add" else product(args)

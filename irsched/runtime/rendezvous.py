@@ -49,7 +49,7 @@ class Rendezvous:
 
     def agreed(self) -> bool:
         groups = [c10d.group(*group) for group in self.groups]
-        if all(group._get_backend_name() == "fake" for group in groups):  # it has no peers
+        if all(dist.get_backend(group) == "fake" for group in groups):  # it has no peers
             return True
         if self.misses >= MAX_MISSES:
             return False
