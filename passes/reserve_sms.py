@@ -14,7 +14,7 @@ from irsched.passes.lower_to_kernels import operator_name
 from irsched.passes.timeline import Timeline, tasks_of
 
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_scaled_mm")
-SHORTEST_NS = 20_000  # a shorter matmul holds nothing up for long
+SHORTEST_NS = 10_000  # a shorter matmul holds nothing up for long
 
 
 @dataclass(frozen=True)
