@@ -22,6 +22,7 @@ from irsched.frontend.importer import Imported
 from irsched.options import Options
 from irsched.passes.chain import ChainPass, chain_of, rewrites_of
 from irsched.passes.editor import GraphPass
+from irsched.passes.pipeline import collector_paused
 from irsched.passes.report import Report, report_on, schedule_of
 from irsched.runtime.inputs import OverlapCheck, TypeCheck, UnfitArguments
 from irsched.runtime.loader import Run, load
@@ -37,6 +38,7 @@ def _as_python_would(results: list[Any]) -> Any:
 class _Version:
     """A graph that has been through the passes, and what there is to say about it."""
 
+    @collector_paused()
     def __init__(self, graph: GraphOp, stages: Sequence[GraphPass]) -> None:
         for stage in stages:
             stage.run(graph)
@@ -63,6 +65,7 @@ class Program:
     that ran last.
     """
 
+    @collector_paused()
     def __init__(
         self,
         imported: Imported,

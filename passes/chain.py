@@ -122,9 +122,6 @@ class ChainPass(CostedPass, CappedPass):
         ):
             self.rewrite(graph, chain_of(graph))
 
-    def cap(self, graph: GraphOp) -> int:
-        return (peak := base_peak(graph)) + self.allowance(peak)
-
     def attempt(
         self,
         graph: GraphOp,
@@ -136,6 +133,7 @@ class ChainPass(CostedPass, CappedPass):
         `change` gives its plan: ranks with equal chains and equal plans send the same bytes.
         """
         draft, peak = graph.clone(), base_peak(graph)
+        draft.attributes["base_peak_bytes"] = IntegerAttr(peak, 64)
         chain = _described(chain_of(draft))
         plan = change(draft)
         self.model().annotate(draft)
@@ -145,5 +143,5 @@ class ChainPass(CostedPass, CappedPass):
         draft.regions[0].move_blocks(graph.regions[0])
         history = repr((rewrites_of(graph), chain, self.name, plan)).encode()
         graph.attributes["rewritten"] = StringAttr(blake2b(history, digest_size=8).hexdigest())
-        graph.attributes["base_peak_bytes"] = IntegerAttr(peak, 64)
+        graph.attributes["base_peak_bytes"] = draft.attributes["base_peak_bytes"]
         return True

@@ -71,12 +71,11 @@ class Footprint:
         return sum(x.size for x in self.used_by[place] if x.users[0] == place and not x.is_input)
 
 
-def base_peak(graph: GraphOp) -> int:
+def base_peak(graph: GraphOp, footprint: Footprint | None = None) -> int:
     """The peak before any pass traded memory for time."""
-    noted = graph.attributes.get("base_peak_bytes")
-    return (
-        noted.value.data if isinstance(noted, IntegerAttr) else Footprint(graph, graph.steps).peak
-    )
+    if isinstance(noted := graph.attributes.get("base_peak_bytes"), IntegerAttr):
+        return noted.value.data
+    return (footprint or Footprint(graph, graph.steps)).peak
 
 
 @dataclass(frozen=True)

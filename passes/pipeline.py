@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
-from collections.abc import Iterable, Mapping
+import gc
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, get_args, get_origin, get_type_hints
 
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
-from irsched.dialects.errors import IRError
+from irsched.dialects.errors import IRError, suggestion
 from irsched.passes.accumulate_matmuls import AccumulateMatmuls
 from irsched.passes.bucket import Bucket
 from irsched.passes.control_deps import AddControlDeps
@@ -62,9 +63,21 @@ _OTHERS: tuple[type[GraphPass], ...] = (AddControlDeps, Shuffle)
 PASSES = {kind.name: kind for kind in DEFAULT + _OTHERS}
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's cycle collector would walk the growing graph again and again, for half the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     choices = list(known)
-    nearest = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(name, choices, 1))
+    nearest = suggestion(name, choices)
     return f"unknown {kind} {name}.{nearest} The choices are: {', '.join(choices) or 'none'}"
 
 

@@ -13,7 +13,7 @@ from irsched.dialects.graph import GraphOp
 from irsched.dialects.ops import ControlDepsOp, ItemOp
 from irsched.dialects.step import Step
 from irsched.passes.editor import Dependencies, Editor, arrange
-from irsched.passes.memory import CappedPass, base_peak
+from irsched.passes.memory import CappedPass
 from irsched.passes.search import Search
 
 
@@ -46,6 +46,5 @@ class Schedule(CappedPass):
             for step in editor.steps():
                 if isinstance(step, ControlDepsOp) and "plan" in step.attributes:
                     editor.remove(step, [])
-        peak = base_peak(graph)
-        search = Search(graph, peak + self.allowance(peak))
+        search = Search(graph, self.allowance)
         _record(graph, [search.steps[n] for n in search.best()])

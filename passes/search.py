@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from irsched.dialects.collectives import WaitOp
 from irsched.dialects.graph import GraphOp
 from irsched.passes.editor import Dependencies
-from irsched.passes.memory import Footprint
+from irsched.passes.memory import Footprint, base_peak
 from irsched.passes.timeline import Timeline, lower_bound, simulate, tasks_of
 
 Order = list[int]
@@ -66,10 +66,11 @@ class _Budget:
 
 
 class Search:
-    def __init__(self, graph: GraphOp, cap: int) -> None:
+    def __init__(self, graph: GraphOp, allowance: Callable[[int], int]) -> None:
         self.steps = graph.steps
         self.tasks, self.footprint = tasks_of(self.steps), Footprint(graph, self.steps)
-        self.cap = max(cap, self.footprint.peak)
+        peak = base_peak(graph, self.footprint)
+        self.cap = max(peak + allowance(peak), self.footprint.peak)
         self.before, self.after = Dependencies(graph).numbered(self.steps)
         self.given = list(range(len(self.steps)))
         self.waits = {n for n, step in enumerate(self.steps) if isinstance(step, WaitOp)}

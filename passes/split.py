@@ -182,13 +182,13 @@ class Split(ChainPass):
             raise IRError(f"chunks must be from 2 to 64, not {self.chunks}")
         if not any(self.matters(start, cost_of(start)) and transfer_cut(start) for start in chain):
             return
-        search = Search(graph, cap := self.cap(graph))
+        search = Search(graph, self.allowance)
         order = search.quick()
         waits = dict(zip(search.steps, search.idle_times(order), strict=True))
         idle, time = [waits[start.finisher] for start in chain], search.time(order)
 
         def pays(draft: GraphOp) -> bool:
-            new = Search(draft, cap)
+            new = Search(draft, self.allowance)
             return bool(self.chunks) or new.time(new.quick()) <= time - AGREEMENT_NS
 
         if any(map(self.matters, chain, idle)):

@@ -25,7 +25,7 @@ from irsched.dialects.graph import GraphOp
 from irsched.dialects.irs import graphs_in, parse, to_text
 from irsched.dialects.verifier import verify
 from irsched.passes.editor import GraphPass
-from irsched.passes.pipeline import DEFAULT, PASSES, parse_passes
+from irsched.passes.pipeline import DEFAULT, PASSES, collector_paused, parse_passes
 from irsched.passes.report import report_on, schedule_of
 from irsched.tools.shell import (
     command_parser,
@@ -104,6 +104,7 @@ def _process(
         charge("(print)")
 
 
+@collector_paused()
 def _run(args: argparse.Namespace) -> int:
     if args.list_passes:
         write_text(args.output, _pass_list())

@@ -2,7 +2,7 @@
 
 // Work gets a cost from its shapes, and a transfer from the link: 5 us, and 4,000 bytes at 1 GB/s.
 // A wait has none of its own, and a cost that is given stays.
-// CHECK: irs.send({{.*}}) {cost_ns = 9000 : i64}
+// CHECK: irs.send({{.*}}) {cost_ns = 9000 : i64, sms = 4 : i64}
 // CHECK-NEXT: "aten.mm.default"{{.*}} {cost_ns = {{[0-9]+}} : i64}
 // CHECK-NEXT: "demo.measured.default"() {cost_ns = 7 : i64}
 // CHECK-NEXT: irs.wait(%send){{$}}
