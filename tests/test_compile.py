@@ -208,3 +208,33 @@ def test_a_symbolic_size_that_is_one_broadcasts(mode):
 
     first, *rest = ((torch.randn(3, n, device=mode, requires_grad=True),) for n in (14, 15))
     check(fn, *first, then=rest, compile=dynamic, backward=True)
+
+
+def add_to_windows(x, _):
+    x.unfold(0, 2, 3)[:, 1].add_(1)
+
+
+def assign_to_expanded(x, _):
+    x[None].expand(3, 8)[1] = x * 2
+
+
+def write_under_windows(x, windows):
+    row = windows[1:2].expand(3, 2)
+    x.mul_(2)
+    return row
+
+
+@pytest.mark.parametrize("fn", [add_to_windows, assign_to_expanded, write_under_windows])
+def test_writes_that_functionalization_gets_wrong(fn):
+    with pytest.warns(UserWarning, match="irsched leaves a graph to PyTorch, because it writes"):
+        check(fn, x := torch.randn(8), x.unfold(0, 2, 1))
+
+
+def test_reading_through_expand_is_compiled(mode):
+    def fn(cache, x):
+        cache[1] = x
+        return cache[:, None].expand(4, 2, 3).reshape(8, 3).add_(1)
+
+    with compiled_programs() as programs:
+        check(fn, torch.randn(4, 3, device=mode), torch.randn(3, device=mode))
+    assert len(programs) == 1

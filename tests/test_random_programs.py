@@ -18,6 +18,10 @@ from fuzz.program import Program
 from fuzz.referee import accepts
 from fuzz.trial import AOT_EAGER, ROUTES, Options, Route, Trial
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:irsched leaves a graph to PyTorch, because it writes"
+)
+
 
 def assert_clean(outcomes):
     print(summarise(outcomes))

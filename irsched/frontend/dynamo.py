@@ -17,12 +17,17 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.fx import import_fx
+from irsched.frontend.hazards import unsafe_write
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
 from irsched.program import Program
 from irsched.runtime.inputs import Restride, UnfitArguments
 
 Boxed = Callable[[list[Any]], Any]
+
+
+def _warn(reason: object) -> None:
+    warnings.warn(f"irsched leaves a graph to PyTorch, because {reason}", stacklevel=1)
 
 
 def _user_names(module: fx.GraphModule) -> list[str]:
@@ -64,7 +69,7 @@ def _compile(
         checks = [Restride(imported.graph)] if name == "backward" else []
         run = Program(imported, options).boxed(imported.device, *checks)
     except Unsupported as reason:
-        warnings.warn(f"irsched leaves a graph to PyTorch, because {reason}", stacklevel=1)
+        _warn(reason)
 
         def run(args: list[Any]) -> Any:
             return fx.Interpreter(module).boxed_run(args)
@@ -81,6 +86,9 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     settings, names = Options.of(options or {}, mode), _user_names(module)
+    if reason := unsafe_write(module):
+        _warn(reason)
+        return module.forward
     compiled = aot_autograd(
         fw_compiler=partial(_compile, "forward", settings, names),
         bw_compiler=partial(_compile, "backward", settings, names),

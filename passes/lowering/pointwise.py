@@ -176,6 +176,11 @@ def _addcmul(x: Scalar, a: Scalar, b: Scalar, value: Scalar | None = None) -> Sc
     return x + _scaled(a * b, value)
 
 
+@pointwise("fma", _FLOATS)
+def _fma(a: Scalar, b: Scalar, c: Scalar) -> Scalar:
+    return a * b + c
+
+
 @pointwise("addcdiv", _FLOATS)
 def _addcdiv(x: Scalar, a: Scalar, b: Scalar, value: Scalar | None = None) -> Scalar:
     return x + _scaled(a / b, value)

@@ -1,0 +1,82 @@
+"""Finds the writes that AOTAutograd would silently turn into something else.
+
+It undoes a view to learn what a write did to the base. That goes wrong for a view that repeats
+elements or skips some, and such a graph is better left to eager.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+_NOT_INVERTIBLE = ("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors")
+_ASSIGNMENTS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_ASSIGNING = {getattr(operator, name) for name in _ASSIGNMENTS.split()}
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _tensors(node: fx.Node) -> list[Tensor]:
+    values = tree_leaves(node.meta.get("example_value"))
+    return [x for x in values if isinstance(x, Tensor) and torch._C._has_storage(x)]
+
+
+def _storages(node: fx.Node) -> set[int]:
+    return {tensor.untyped_storage()._cdata for tensor in _tensors(node)}
+
+
+def _written(node: fx.Node) -> Iterator[fx.Node]:
+    name, target = _name(node), node.target
+    found: list[Any] = [node.kwargs.get("out")]
+    if (
+        (name.endswith("_") and not name.endswith("__"))
+        or node.kwargs.get("inplace")
+        or any(target is x for x in _ASSIGNING)
+    ):
+        found += node.args[:1]
+    if isinstance(target, torch._ops.OpOverloadPacket) and "default" in target.overloads():
+        target = target.default
+    if isinstance(target, torch._ops.OpOverload):
+        for n, argument in enumerate(target._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                found += [*node.args[n : n + 1], node.kwargs.get(argument.name)]
+    return (x for x in tree_leaves(found) if isinstance(x, fx.Node))
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    """As after `expand` or `unfold`: it has more elements than addresses."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in steps)
+    return statically_known_true(span < tensor.numel()) or any(
+        statically_known_true(stride == 0) and statically_known_true(size > 1)
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def unsafe_write(module: fx.GraphModule) -> str | None:
+    """Says what is wrong with a graph from Dynamo, if anything is."""
+    through: dict[fx.Node, str] = {}  # the views that come by way of such a view
+    overwritten: set[int] = set()
+    for node in module.graph.nodes:
+        if node.op not in ("call_function", "call_method"):
+            continue
+        for target in _written(node):
+            if target in through:
+                return f"it writes through {through[target]}"
+            overwritten |= _storages(target)
+        for source in node.all_input_nodes:
+            view = _name(node) if _name(node) in _NOT_INVERTIBLE else through.get(source)
+            if view and _storages(source) & _storages(node):
+                through[node] = view
+    for node in module.graph.find_nodes(op="placeholder") if overwritten else ():
+        if _storages(node) & overwritten and any(map(_overlaps_itself, _tensors(node))):
+            return "it writes to an input whose elements overlap"
+    return None
