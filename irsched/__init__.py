@@ -10,13 +10,17 @@ if TYPE_CHECKING:
     from irsched.ordering import control_deps, started
     from irsched.passes.control_deps import add_control_deps
     from irsched.program import Program
+    from irsched.training.data_parallel import data_parallel
+    from irsched.training.step import compile_step
 
 __all__ = [
     "IRError",
     "Program",
     "add_control_deps",
     "all_to_all_single",
+    "compile_step",
     "control_deps",
+    "data_parallel",
     "lower",
     "started",
 ]
@@ -27,7 +31,9 @@ _MODULES = {
     "Program": "program",
     "add_control_deps": "passes.control_deps",
     "all_to_all_single": "all_to_all",
+    "compile_step": "training.step",
     "control_deps": "ordering",
+    "data_parallel": "training.data_parallel",
     "lower": "lowering",
     "started": "ordering",
 }

@@ -238,3 +238,13 @@ def test_reading_through_expand_is_compiled(mode):
     with compiled_programs() as programs:
         check(fn, torch.randn(4, 3, device=mode), torch.randn(3, device=mode))
     assert len(programs) == 1
+
+
+def test_views_of_inputs_that_share_a_storage():
+    def fn(a, b):
+        b.view(4, -1).mul_(a.reshape(4, 6))
+        low, high = b.chunk(2)
+        high[10] = high.sum(0)
+        return a[0] + 1, high, low
+
+    check(fn, a := torch.randn(1, 12, 2), a.view(-1), twice=True)

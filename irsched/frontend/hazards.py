@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -80,3 +81,11 @@ def unsafe_write(module: fx.GraphModule) -> str | None:
         if _storages(node) & overwritten and any(map(_overlaps_itself, _tensors(node))):
             return "it writes to an input whose elements overlap"
     return None
+
+
+def safe_settings(module: fx.GraphModule) -> AbstractContextManager[object]:
+    """Where inputs share a storage, replaying an output's views may crash on the wrong base."""
+    storages = [x for node in module.graph.find_nodes(op="placeholder") for x in _storages(node)]
+    if len(set(storages)) == len(storages):
+        return nullcontext()
+    return torch._functorch.config.patch(view_replay_for_aliased_outputs=False)

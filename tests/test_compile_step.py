@@ -1,0 +1,109 @@
+"""A whole training step as one graph, on one rank."""
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
+
+import irsched
+from programs import compiled_programs
+
+
+def train(compile, make_optimizer, device, body=None, steps=5):
+    """Gives the losses and all the state, and then the number of graphs."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 3))
+    model[0].bias.requires_grad = False
+    optimizer = make_optimizer(model.to(device).parameters())
+
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    run = compile(body(model, optimizer, step) if body else step)
+    with compiled_programs() as programs:
+        losses = [run(torch.randn(5, 4, device=device)) for _ in range(steps)]
+    grads, saved = [x.grad for x in model.parameters()], optimizer.state_dict()
+    return ((losses, grads, model.state_dict(), saved["state"]), saved["param_groups"]), programs
+
+
+def follows_eager(*args, **kwargs):
+    ((got, groups), programs), ((want, wanted_groups), _) = (
+        train(compile, *args, **kwargs) for compile in (irsched.compile_step, lambda fn: fn)
+    )
+    torch.testing.assert_close(got, want, atol=2e-5, rtol=1e-4)
+    assert groups == wanted_groups
+    return programs
+
+
+OPTIMIZERS = {
+    "sgd": lambda x: SGD(x, 0.1),
+    "nesterov": lambda x: SGD(x, 0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "dampened": lambda x: SGD(x, 0.1, momentum=0.5, dampening=0.2, maximize=True),
+    "amsgrad": lambda x: Adam(x, 0.01, weight_decay=0.1, amsgrad=True),
+    "fused": lambda x: AdamW(x, 0.01, fused=True),
+}
+
+
+@pytest.mark.parametrize(
+    "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_stock_optimizers_are_in_the_graph(name, mode):
+    assert len(follows_eager(OPTIMIZERS[name], mode)) == 1
+
+
+def test_a_schedule_needs_no_new_graph(mode):
+    def body(model, optimizer, step):
+        scheduler = lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=10)
+        return lambda x: (step(x), scheduler.step())[0]
+
+    (program,) = follows_eager(AdamW, mode, body)
+    assert all("mm" in call for call in program.report.calls if mode != "cuda")
+
+
+@pytest.mark.parametrize("make_optimizer", [OPTIMIZERS["sgd"], RMSprop])
+def test_the_step_may_set_the_rate_itself(make_optimizer):
+    def body(model, optimizer, step):
+        def halved(x):
+            optimizer.param_groups[0]["lr"] *= 0.5
+            return step(x)
+
+        return halved
+
+    programs = follows_eager(make_optimizer, "cpu", body)
+    assert len(programs) == 1 or make_optimizer is RMSprop
+
+
+def test_gradients_accumulate_between_calls():
+    def body(model, optimizer, step):
+        calls = []
+
+        def every_other(x):
+            model(x).abs().mean().backward()
+            if calls:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+                calls.clear()
+            else:
+                calls.append(None)
+
+        return every_other
+
+    follows_eager(Adam, "cpu", body, steps=7)
+
+
+def test_another_optimizer_runs_beside_the_graph():
+    follows_eager(RMSprop, "cpu")
+
+
+def test_a_hook_on_gradients_is_refused():
+    model = nn.Linear(2, 2)
+    model.weight.register_post_accumulate_grad_hook(lambda weight: None)
+    with pytest.raises(ValueError, match="Linear handles gradients in hooks"):
+        irsched.compile_step(lambda x: model(x).sum().backward())(torch.ones(2))
+    assert model.weight.grad is None

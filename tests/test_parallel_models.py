@@ -1,0 +1,190 @@
+"""Torch's own ways to spread a model over ranks, and irsched's."""
+
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+import irsched
+from programs import compiled_programs
+from ranks import assert_passes
+from test_models import llama
+
+CHECKS = {}
+
+
+def on_every_rank(fn):
+    CHECKS[fn.__name__] = fn
+    return fn
+
+
+class Chain(nn.Sequential):
+    def forward(self, x):  # Dynamo starts no graph in a forward of torch's own
+        return super().forward(x)
+
+
+def blocks(device):
+    torch.manual_seed(0)
+    layers = ([nn.LayerNorm(8), nn.Linear(8, 12), nn.GELU(), nn.Linear(12, 8)] for _ in range(2))
+    return Chain(*(Chain(*block) for block in layers)).to(device)
+
+
+def whole(tree):
+    return tree_map_only(DTensor, DTensor.full_tensor, tree)
+
+
+def trains_as_in_eager(spread, device):
+    """`spread` takes a model and a function that compiles a module in place."""
+
+    def trained(compile):
+        model = spread(blocks(device), compile)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+        torch.manual_seed(dist.get_rank())
+        for _ in range(3):
+            model(torch.randn(2, 4, 8, device=device)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return whole(model.state_dict())
+
+    with compiled_programs() as programs:
+        got = trained(lambda module: module.compile(backend="irsched") or module)
+    torch.testing.assert_close(got, trained(lambda module: module))
+    assert programs
+    return programs
+
+
+def tensor_parallel(block, mesh):
+    up, down = ColwiseParallel(input_layouts=Shard(1)), RowwiseParallel(output_layouts=Shard(1))
+    return parallelize_module(block, mesh, {"0": SequenceParallel(), "1": up, "3": down})
+
+
+@on_every_rank
+def stock_ddp(device):
+    trains_as_in_eager(lambda model, compile: DistributedDataParallel(compile(model)), device)
+
+
+@on_every_rank
+def tensor_and_sequence_parallel(device):
+    mesh = init_device_mesh(device, (2,))
+
+    def spread(model, compile):
+        return compile(Chain(*(tensor_parallel(block, mesh) for block in model)))
+
+    assert all(program.report.collectives for program in trains_as_in_eager(spread, device))
+
+
+@on_every_rank
+def fsdp2_with_each_block_compiled(device):
+    mesh = init_device_mesh(device, (2,))
+
+    def spread(model, compile):
+        for block in model:
+            fully_shard(compile(block), mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    trains_as_in_eager(spread, device)
+
+
+@on_every_rank
+def fsdp2_around_tensor_parallel(device):
+    mesh = init_device_mesh(device, (1, 2), mesh_dim_names=("dp", "tp"))
+
+    def spread(model, compile):
+        for block in model:
+            fully_shard(compile(tensor_parallel(block, mesh["tp"])), mesh=mesh["dp"])
+        return fully_shard(model, mesh=mesh["dp"])
+
+    trains_as_in_eager(spread, device)
+
+
+@on_every_rank
+def sharding_in_the_graph(device):
+    def spread(model, compile):
+        return compile(irsched.data_parallel(model, shard=True))
+
+    assert all(program.report.collectives for program in trains_as_in_eager(spread, device))
+
+
+def llama_losses(spread, compile, device):
+    """Fifty steps, of which the second half is run by a new model from a checkpoint."""
+    losses, saved = [], None
+    chance = torch.Generator().manual_seed(dist.get_rank())
+    for _ in range(2):
+        model = spread(llama(device, tie_word_embeddings=True))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        parts = model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 50)
+        for part, state in (
+            zip(parts, torch.load(saved, weights_only=False), strict=True) if saved else ()
+        ):
+            part.load_state_dict(state)
+
+        def step(tokens, model=model, optimizer=optimizer):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        run = compile(step)
+        for _ in range(25):
+            losses.append(run(torch.randint(10, (2, 8), generator=chance).to(device)).item())
+            parts[2].step()
+        torch.save([part.state_dict() for part in parts], saved := io.BytesIO())
+        saved.seek(0)
+    return losses
+
+
+def a_step_follows(peer, shard, device):
+    with compiled_programs() as programs:
+        spread = lambda model: irsched.data_parallel(model, shard=shard)  # noqa: E731
+        got = llama_losses(spread, irsched.compile_step, device)
+    torch.testing.assert_close(got, llama_losses(peer, lambda fn: fn, device), atol=1e-3, rtol=0)
+    assert got[-1] < got[0] - 1
+    assert len(programs) <= 2 and programs[0].report.collectives
+
+
+@on_every_rank
+def a_replicated_step_follows_ddp(device):
+    a_step_follows(DistributedDataParallel, False, device)
+
+
+@on_every_rank
+def a_sharded_step_follows_fsdp2(device):
+    mesh = init_device_mesh(device, (2,))
+    a_step_follows(lambda model: fully_shard(model, mesh=mesh), True, device)
+
+
+@on_every_rank
+def a_step_with_hidden_collectives_is_refused(device):
+    mesh = init_device_mesh(device, (2,))
+    for model in DistributedDataParallel(blocks(device)), fully_shard(blocks(device), mesh=mesh):
+        step = irsched.compile_step(lambda x, model=model: model(x).sum().backward())
+        with pytest.raises(ValueError, match="data_parallel"):
+            step(torch.ones(8, device=device))
+
+
+def run_check(name, device):
+    CHECKS[name](device)
+
+
+@pytest.mark.xdist_group("parallel_models")
+@pytest.mark.parametrize(
+    "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_two_ranks(name, mode, request):
+    assert_passes(request, run_check, 2, mode)
