@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._functorch import config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
@@ -88,4 +89,5 @@ def safe_settings(module: fx.GraphModule) -> AbstractContextManager[object]:
     storages = [x for node in module.graph.find_nodes(op="placeholder") for x in _storages(node)]
     if len(set(storages)) == len(storages):
         return nullcontext()
-    return torch._functorch.config.patch(view_replay_for_aliased_outputs=False)
+    patch: AbstractContextManager[object] = config.patch(view_replay_for_aliased_outputs=False)
+    return patch

@@ -161,13 +161,13 @@ class StandIn:
                 if all(type(x) in (int, float) for x in numbers) and (value or name == "lr"):
                     tensors = [torch.tensor(x, dtype=torch.float64, device="cpu") for x in numbers]
                     group[name] = tuple(tensors) if numbers is value else tensors[0]
-                    swapped.append((group, name, value))
+                    swapped.append((group, name))
         try:
             with disguised(optimizer, step=self.step, zero_grad=self.zero_grad):
                 yield
         finally:
             # The step may have given them new values itself.
-            for group, name, value in swapped:
+            for group, name in swapped:
                 if isinstance(now := group[name], tuple | list):
                     group[name] = tuple(map(float, now))
                 elif isinstance(now, Tensor):
