@@ -18,6 +18,7 @@ from irsched.dialects.graph import GraphOp
 from irsched.dialects.irs import to_text
 from irsched.dialects.types import is_tensor, layout_of
 from irsched.dialects.verifier import verify
+from irsched.explain import Explanation, analyse, read_profile
 from irsched.frontend.importer import Imported
 from irsched.options import Options
 from irsched.passes.chain import ChainPass, chain_of, rewrites_of
@@ -109,6 +110,15 @@ class Program:
     @property
     def schedule(self) -> str:
         return schedule_of(self.graph)
+
+    def explain(self, profile: str | os.PathLike[str] | None = None) -> Explanation:
+        """Where its time and memory go. `profile` is a Chrome trace from torch's profiler."""
+        ran = read_profile(Path(profile).read_text("utf-8-sig"), str(profile)) if profile else None
+        stages = self._options.pipeline(self._imported.device)
+        return Explanation([analyse(self.graph, compiled_with=stages, profile=ran)])
+
+    def _repr_html_(self) -> str:
+        return self.explain()._repr_html_()
 
     def _dump(self) -> None:
         if folder := os.environ.get("IRSCHED_DUMP_DIR"):
