@@ -27,7 +27,7 @@ from irsched.passes.pipeline import collector_paused
 from irsched.passes.report import Report, report_on, schedule_of
 from irsched.runtime.inputs import OverlapCheck, TypeCheck, UnfitArguments
 from irsched.runtime.loader import Run, load
-from irsched.runtime.rendezvous import Rendezvous
+from irsched.runtime.rendezvous import Rendezvous, counting_replays
 
 _dumps = itertools.count()
 
@@ -133,18 +133,19 @@ class Program:
                 Path(folder, f"{stem}.{suffix}").write_text(text, encoding="utf-8")
 
     def _loaded(self, device: torch.device) -> Run:
+        best, as_written, replays = self._best, self._as_written, self._options.cuda_graphs
+        named = ((x.settings["group"], x.settings["ranks"]) for x in chain_of(best.graph))
+        groups = list(dict.fromkeys(named))
+
         @cache
         def loaded(version: _Version) -> Run:
             with unset_fake_temporarily():
-                return load(version.graph, device, self._options.cuda_graphs)
+                run = load(version.graph, device, replays)
+            return counting_replays(run, groups) if replays and groups else run
 
-        best, as_written = self._best, self._as_written
         if as_written is None:
             return loaded(best)
-        groups = dict.fromkeys(
-            (x.settings["group"], x.settings["ranks"]) for x in chain_of(best.graph)
-        )
-        rendezvous = Rendezvous(rewrites_of(best.graph), list(groups))
+        rendezvous = Rendezvous(rewrites_of(best.graph), groups)
         loaded(best)
 
         def run(args: list[Any]) -> list[Any]:

@@ -27,7 +27,8 @@ def _matmul_behind(value: SSAValue, add: Step, made: set[Step]) -> Step | None:
     if call.effects or is_awaited(call) or len(list(uses_of(version))) > 1:
         return None
     alike = value.type == add.fresh[0].type and fills_storage(value)
-    return call if alike and owner.is_contiguous and owner.dtype.kind == "float" else None
+    numbers = layout_of(value).dtype is owner.dtype and owner.dtype.kind == "float"
+    return call if alike and numbers and owner.is_contiguous else None
 
 
 def _accumulate(editor: Editor, add: Step, made: set[Step]) -> None:

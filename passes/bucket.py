@@ -162,7 +162,6 @@ class _Merger:
         editor.add(start, near=members[-1])
         editor.add(wait, near=editor.in_order(x.finisher for x in members)[0])
         start.follow(t for x in members for t in x.after if not isinstance(t.owner, Collective))
-        wait.follow(t for x in members for t in x.finisher.after)
         results = start.next_versions
         for member in loose:
             for old, new in member.next_versions.items():

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import IntegerAttr, StringAttr
 from xdsl.ir import Attribute
 
 from irsched.dialects.collectives import Collective, PointToPoint
-from irsched.dialects.graph import GraphOp
+from irsched.dialects.graph import GraphOp, users_of
 from irsched.dialects.ops import ControlDepsOp
 from irsched.dialects.step import Step
 from irsched.dialects.types import layout_of
@@ -37,12 +37,15 @@ def rewrites_of(graph: GraphOp) -> str:
 
 def is_free(start: Collective) -> bool:
     """Whether its size is fixed, and nobody has said where it belongs."""
-    steps = (start, start.finisher)
-    ordered = any(isinstance(token.owner, ControlDepsOp) for x in steps for token in x.after)
-    return (
-        not (ordered or start.symbols or any(map(is_awaited, steps)))
-        and start.settings["ranks"] > 1
+    wait = start.finisher
+    # No hazard puts a wait after anything, or anything but the next collective after a start.
+    placed = (
+        any(isinstance(token.owner, ControlDepsOp) for token in start.after)
+        or not all(isinstance(user, Collective) for user in users_of(start.token))
+        or bool(wait.after)
+        or is_awaited(wait)
     )
+    return not (placed or start.symbols) and start.settings["ranks"] > 1
 
 
 def kind_of(start: Collective) -> tuple[object, ...]:

@@ -253,12 +253,11 @@ class _TransferCut(Cut):
         self.periods = [self.length] * len(self.step.values)
 
     def build(self, graph: GraphOp, chunk: Chunk, operands: Sequence[Operand]) -> Step:
-        views = []
+        views, dtype = [], layout_of(self.step.values[0]).dtype  # which need not be the storage's
         for version, piece in operands:
             part = layout_of(version) if piece else chunk.piece(self.length).within(version)
-            views.append(
-                graph.view(version, replace(part, shape=(part.numel,), strides=(Index.of(1),)))
-            )
+            flat = replace(part, dtype=dtype, shape=(part.numel,), strides=(Index.of(1),))
+            views.append(graph.view(version, flat))
         settings = {k: v for k, v in self.step.settings.items() if not k.endswith("_splits")}
         attributes = placement_of(self.step)
         return type(self.step).of(
@@ -274,6 +273,8 @@ def transfer_cut(start: Collective) -> Cut | None:
     single = len(start.written) == 1 and all(map(fills_storage, start.values))
     if not (single and is_free(start) and has_equal_parts(start)) or isinstance(start, BroadcastOp):
         return None
+    if any(span_of(x) != layout_of(x).numel.value for x in start.values):
+        return None  # it sees the storage as elements of another size
     length = min(map(span_of, start.values)) // (1 if start.COALESCES else start.settings["ranks"])
     return _TransferCut(start, length) if length > 1 else None
 

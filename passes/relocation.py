@@ -10,10 +10,10 @@ from xdsl.ir import SSAValue
 
 from irsched.dialects.addresses import invert, rescale
 from irsched.dialects.collectives import Collective
-from irsched.dialects.index import ZERO, Index
+from irsched.dialects.index import ONE, ZERO, Index
 from irsched.dialects.layout import Layout, loops_over
 from irsched.dialects.nest import Nest, normalised, renumber
-from irsched.dialects.ops import CallOp, ItemOp, KernelOp, MutateOp
+from irsched.dialects.ops import CallOp, ItemOp, KernelOp, MutateOp, passed_by_value
 from irsched.dialects.races import find_race
 from irsched.dialects.ranges import substitute
 from irsched.dialects.scalar import Rewrite, Scalar, load
@@ -102,6 +102,9 @@ class Move:
         """The body afterwards, over `versions(kernel)`. Raises if it would race."""
         buffers = frozenset(n for n, value in enumerate(kernel.values) if value in self.moved)
         versions = self.versions(kernel)
+        if any(passed_by_value(kernel.values[n]) for n in buffers):
+            if any(layout_of(home).span != ONE for home in self.same.values()):
+                raise Refused(f"{kernel.describe_at()} takes only single numbers from the host")
         nests = [
             renumber(self.relocation.nest(nest, buffers), lambda n: versions.index(versions[n]))
             for nest in kernel.nests

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from irsched.dialects.collectives import AllGatherOp, Collective
-from irsched.dialects.graph import GraphOp, is_returned, overwriter_of
+from irsched.dialects.graph import GraphOp, is_returned, overwriter_of, users_of
+from irsched.dialects.ops import KernelOp
 from irsched.dialects.step import EmptyOp, version_of
 from irsched.passes.chain import AGREEMENT_NS, ChainPass, chain_of, is_free, kind_of, rethread
 from irsched.passes.editor import Editor
@@ -49,9 +50,17 @@ def _drop(repeats: dict[int, int], graph: GraphOp) -> dict[int, int]:
     with Editor(graph) as editor:
         for n, first in repeats.items():
             start, wait, kept = chain[n], chain[n].finisher, chain[first].finisher
+            readers = users_of(wait.results[0])
             wait.results[0].replace_all_uses_with(kept.results[0])
             editor.remove(wait, [kept.token])
             editor.remove(start, [])
+            editor.settle(readers)
+            for old in readers:
+                # A kernel that read both must take their one buffer once.
+                if isinstance(old, KernelOp) and len(set(old.values)) < len(old.values):
+                    new = KernelOp.running(old.nests, old.values, old.target, (), old.location)
+                    new.set_label(old.label)
+                    editor.replace([old], new, near=old)
     rethread(graph, chain_of(graph), graph.steps)
     return repeats
 

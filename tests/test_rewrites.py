@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import irsched
 from against_eager import check, compiler
 from irsched.runtime import rendezvous
+from irsched.runtime.loader import load
 from programs import compiled_programs
 from ranks import assert_passes
 
@@ -87,7 +88,7 @@ def producers_write_the_bucket_and_consumers_read_it(rank):
     xs = [torch.randn(n, 3) for n in (5, 7, 1, 33)]
     (program,) = compiled(fn, xs, torch.randn(3, 2), link=FAR)
     assert (program.report.collectives, program.report.copies) == (1, 0)
-    assert re.search(r"irs.all_reduce\(mut %\w+, group", program.ir)
+    assert re.search(r"irs.all_reduce\(mut %\w+, (op|group) =", program.ir)
 
 
 @on_every_rank
@@ -176,6 +177,28 @@ def columns_biases_and_inputs_are_cut(rank):
     assert program.report.collectives == 12
 
 
+@on_every_rank
+def a_collective_on_reinterpreted_bits_is_cut_as_those(rank):
+    def fn(x):
+        bits = all_reduce((x * 2).view(torch.int32), "max")
+        return bits, gather((x * 3).view(torch.uint8)), exchange((x * 4).view(torch.int32))
+
+    (program,) = compiled(fn, torch.randn(RANKS * 2, 4), link=THIN, **in_chunks(2))
+    assert program.report.collectives == 5  # bytes are not elements of the storage
+
+
+@on_every_rank
+def one_kernel_may_read_a_gather_and_its_repeat(rank):
+    def fn(x):
+        one, two = (c10d.all_gather_into_tensor(x, RANKS, "0") for _ in range(2))
+        return c10d.wait_tensor(two).flip(0) + c10d.wait_tensor(one)
+
+    args = (torch.randn(3, 4),)
+    program = irsched.lower(fn, args, link=FAR)
+    check(fn, *args, compile=lambda fn: program)
+    assert program.report.collectives == 1
+
+
 def random_chain(chance):
     """Collectives among work along rows, across rows and in place, with values used again."""
     steps = [
@@ -183,12 +206,18 @@ def random_chain(chance):
         *[torch.tanh, lambda x: x.softmax(1), lambda x: x.softmax(0), lambda x: x.flip(0)],
         *[lambda x: x.roll(1, 1), lambda x: x - x.mean(0), lambda x: x.t().contiguous().t() * 2],
         lambda x: x.view(RANKS, -1, 4).transpose(0, 1).reshape(-1, 4).cos(),
+        *[lambda x: x + all_reduce(x.mean()), lambda x: torch.cat([x, gather(x[:0])])],
+        *[lambda x: x * exchange(x > 0.1), lambda x: gather(x)[: len(x)] - gather(x)[-len(x) :]],
+        *[lambda x: x + torch.rand_like(x), lambda x: x + (x > 0.1).sum().item()],
+        lambda x: exchange(x.view(torch.int32)).view(torch.float32).clone(),
+        lambda x: sum(all_reduce(x * n / 8) for n in range(3)),
     ]
     pairs = [
         *[torch.add, lambda x, y: x @ y[:4].tanh() / 4, lambda x, y: x.mul_(y.cos())],
         lambda x, y: torch.addmm(y[0], x, y[-4:].t().cos(), alpha=0.25),
         lambda x, y: x.index_add(0, y[:, 0].argsort() // 2, y),
         lambda x, y: torch.cat([x[:, :1], y[:, 1:]], 1),
+        lambda x, y: x[:, ::2] @ y[:2].cos() + y @ x[:4].t().tanh(),
     ]
     plan = [(chance.choice(steps + pairs + steps[:4]), chance.random()) for _ in range(10)]
 
@@ -250,6 +279,36 @@ def one_rank_may_run_eagerly_for_a_while(rank):
         with mock.patch.object(rendezvous, "PATIENCE_S", patience):
             run = averaged if eager and rank == 0 else program
             assert calls_agree(rank, run, [4]) == [4 if eager else 1]
+
+
+@on_every_rank
+def one_rank_may_replay_while_another_records(rank):
+    count, unseen, calls = dist.ProcessGroup._get_sequence_number_for_group, [0], []
+
+    def load_replaying(*args):
+        def replaying(inputs):
+            # As a CUDA graph would, it hides its one collective from the backend's count.
+            unseen[0] += rank == 0 and bool(calls)
+            calls.append(None)
+            return run(inputs)
+
+        run = load(*args)
+        return replaying
+
+    def seen(group):
+        return count(group) - unseen[0]
+
+    program = irsched.lower(averaged, averaged_args(4), link=FAR, cuda_graphs=True)
+    with (
+        mock.patch("irsched.program.load", lambda graph, device, _: load_replaying(graph, device)),
+        mock.patch.object(dist.ProcessGroup, count.__name__, seen),
+        mock.patch.object(rendezvous, "PATIENCE_S", 30),
+        mock.patch.object(rendezvous, "_histories", {}),
+    ):
+        for _ in range(4):
+            got = program(*(args := averaged_args(4)))
+            torch.testing.assert_close(got, averaged(*args))
+            assert program.report.collectives == 1
 
 
 @on_every_rank

@@ -10,9 +10,10 @@ from __future__ import annotations
 import time
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
@@ -27,13 +28,45 @@ _CANCELLED, _CHECKSUM, _MODULUS = 1 << 17, 1 << 18, 1 << 28
 @dataclass
 class _History:
     position: object = None
-    turn: int = 0  # meetings at that position, which a replayed CUDA graph does not advance
+    turn: int = 0  # meetings at that position, which a call that raised has not advanced
     spent: str = ""  # the key of the last complete meeting, which some rank may yet have to read
+    replayed: int = 0  # collectives that ran without the backend counting them
 
 
-@cache
-def _history(group_name: str) -> _History:
-    return _History()
+_histories: WeakKeyDictionary[c10d.Group, _History] = WeakKeyDictionary()
+
+
+def _history(group: c10d.Group) -> _History:
+    return _histories.setdefault(group, _History())
+
+
+def _position(groups: Sequence[c10d.Group]) -> list[int]:
+    """How many collectives each group has started, or nothing if a backend does not count."""
+    try:
+        return [x._get_sequence_number_for_group() + _history(x).replayed for x in groups]
+    except RuntimeError:
+        return []
+
+
+def counting_replays(
+    run: Callable[[list[Any]], list[Any]], groups: Sequence[tuple[str, int]]
+) -> Callable[[list[Any]], list[Any]]:
+    """The backend sees nothing of a replayed CUDA graph, and one rank may replay while another
+    records. Their positions must advance alike, or they could meet for different calls.
+    """
+    started = [0] * len(groups)  # by the last call that the backend saw
+
+    def counted(args: list[Any]) -> list[Any]:
+        found = [c10d.group(*group) for group in groups]
+        before, results, after = _position(found), run(args), _position(found)
+        if after != before:
+            started[:] = (new - old for old, new in zip(before, after, strict=True))
+        else:
+            for group, count in zip(found, started, strict=True):
+                _history(group).replayed += count
+        return results
+
+    return counted
 
 
 def _checksum(groups: Sequence[c10d.Group]) -> int:
@@ -65,12 +98,10 @@ class Rendezvous:
     def meet(self, groups: Sequence[c10d.Group]) -> bool:
         # A rank that declines in one group declines in all, so with several, all ranks decide.
         scope: c10d.Group = groups[0] if len(groups) == 1 else dist.group.WORLD
-        try:
-            # It counts every collective, so it tells apart a rank that ran a call without us.
-            position = [group._get_sequence_number_for_group() for group in groups]
-        except RuntimeError:  # a backend that does not count
+        # It counts every collective, so it tells apart a rank that ran a call without us.
+        if not (position := _position(groups)):
             return False
-        history, store, ranks = _history(scope.group_name), scope.get_group_store(), scope.size()
+        history, store, ranks = _history(scope), scope.get_group_store(), scope.size()
         history.turn = history.turn + 1 if history.position == position else 0
         history.position = position
         key = f"irsched/{self.rewrites}/{position}/{history.turn}"

@@ -20,3 +20,15 @@ irs.graph @kept(%x: f32[4, 8], %y: f32[4, 8], %w: f32[8, 8]) {
   %c, %c.t = irs.call "aten.add.Tensor"(%a, %b) -> f32[4, 8]
   irs.return(%a, %c)
 }
+
+// Nor where their bits are added as another type.
+// CHECK-LABEL: @bits(
+// CHECK: aten.add.Tensor
+irs.graph @bits(%x: f32[4, 8], %y: f32[4, 8], %w: f32[8, 8]) {
+  %a, %a.t = irs.call "aten.mm.default"(%x, %w) -> f32[4, 8]
+  %b, %b.t = irs.call "aten.mm.default"(%y, %w) -> f32[4, 8]
+  %av = irs.view %a -> i32[4, 8]
+  %bv = irs.view %b -> i32[4, 8]
+  %c, %c.t = irs.call "aten.add.Tensor"(%av, %bv) -> i32[4, 8]
+  irs.return(%c)
+}

@@ -55,3 +55,45 @@ irs.graph @symbolic(mut %a: f32[s0], mut %b: f32[s0]) {
   %sb, %sb.t = irs.wait(%fb)
   irs.return()
 }
+
+// An edge to a wait or from a start gives a collective a place, as control_deps does.
+// CHECK-LABEL: @late_wait(
+// CHECK-COUNT-2: irs.all_reduce
+irs.graph @late_wait(mut %a: f32[5], mut %b: f32[6]) {
+  %fa, %fa.t = irs.all_reduce(mut %a, group = "0", ranks = 2, op = "sum")
+  %fb, %fb.t = irs.all_reduce(mut %b, group = "0", ranks = 2, op = "sum") follows(%fa.t)
+  %sa, %sa.t = irs.wait(%fa)
+  %y, %y.t = irs.call "aten.sin.default"(%sa) -> f32[5]
+  %sb, %sb.t = irs.wait(%fb) after(%y.t)
+  irs.return(%y)
+}
+
+// CHECK-LABEL: @after_start(
+// CHECK-COUNT-2: irs.all_reduce
+irs.graph @after_start(mut %a: f32[5], mut %b: f32[6], %x: f32[4]) {
+  %fa, %fa.t = irs.all_reduce(mut %a, group = "0", ranks = 2, op = "sum")
+  %fb, %fb.t = irs.all_reduce(mut %b, group = "0", ranks = 2, op = "sum") follows(%fa.t)
+  %y, %y.t = irs.call "aten.sin.default"(%x) -> f32[4] after(%fb.t)
+  %sa, %sa.t = irs.wait(%fa)
+  %sb, %sb.t = irs.wait(%fb)
+  irs.return(%y)
+}
+
+// A kernel reads a number on the host from a buffer of its own.
+// CHECK-LABEL: @host(
+// CHECK: irs.all_reduce(mut %bucket
+// CHECK: irs.mutate
+// CHECK: irs.kernel "mul"
+irs.graph @host(%x: f32[5], %p: f32[] on "cpu") {
+  %a, %a.t = irs.call "aten.sin.default"(%p) -> f32[] on "cpu"
+  %fa, %fa.t = irs.all_reduce(mut %a, group = "0", ranks = 2, op = "sum")
+  %sa, %sa.t = irs.wait(%fa)
+  %b, %b.t = irs.call "aten.cos.default"(%p) -> f32[] on "cpu"
+  %fb, %fb.t = irs.all_reduce(mut %b, group = "0", ranks = 2, op = "sum") follows(%fa.t)
+  %sb, %sb.t = irs.wait(%fb)
+  %c, %c.t = irs.call "aten.exp.default"(%p) -> f32[] on "cpu"
+  %fc, %fc.t = irs.all_reduce(mut %c, group = "0", ranks = 2, op = "sum") follows(%fb.t)
+  %sc, %sc.t = irs.wait(%fc)
+  %y, %y.t = irs.call "aten.mul.Tensor"(%x, %sb) -> f32[5]
+  irs.return(%y)
+}

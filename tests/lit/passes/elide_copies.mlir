@@ -78,3 +78,15 @@ irs.graph @into_own_operand(mut %x: f32[8, 8]) {
   %x.new, %t = irs.mutate(mut %x, %y) after(%y.t)
   irs.return()
 }
+
+// A kernel takes a number from the host by value, so that cannot be part of a larger buffer.
+// CHECK-LABEL: @host_number(
+// CHECK: irs.mutate
+// CHECK-SAME: takes only single numbers from the host
+irs.graph @host_number(%x: f32[5], %p: f32[4] on "cpu") {
+  %e = irs.empty -> f32[] on "cpu"
+  %v = irs.view %p -> f32[] offset 2 on "cpu"
+  %c, %c.t = irs.mutate(mut %e, %v)
+  %y, %y.t = irs.call "aten.mul.Tensor"(%x, %c) -> f32[5]
+  irs.return(%y)
+}
