@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from irsched.dialects.addresses import count
 from irsched.dialects.collectives import Collective, WaitOp
@@ -35,6 +35,7 @@ from irsched.passes.merging import covers, inlined, joined, patched
 MAX_VALUES, MAX_BUFFERS = 400, 48  # beyond these, registers spill
 SLOW_OP = 8  # in plain operations
 CHEAP, AFFORDABLE = 8, 48  # operations that may be repeated any number of times, or a few times
+DUPLICATIONS = 3  # in a row, since inlining one copy can make the next kernel worth copying
 NEARBY = 128  # steps; merging siblings that are further apart would hold memory for long
 
 
@@ -217,7 +218,8 @@ class _Fusion:
             readers = editor.in_order(users_of(new))
             if len(readers) < 2 or is_returned(new) or overwriter_of(new) or is_awaited(kernel):
                 continue
-            if sum(self.traffic(kernel).values()) > sum(self.traffic(kernel, loads=False).values()):
+            read, stored = (sum(self.traffic(kernel, loads).values()) for loads in (True, False))
+            if 16 * read > 17 * stored:  # a number for each row does not count
                 continue
             if editor.reaches(users_of(kernel.token), readers) or not all(
                 isinstance(x, KernelOp) and _is_fusible(x) and self.inlines(kernel, x)
@@ -267,7 +269,7 @@ class Fuse(GraphPass):
             for _ in range(self.rounds):
                 # First what saves a buffer at no cost, and last what repeats work.
                 changes = [fusion.vertically(_Pair.inline)]
-                if fusion.duplicate_cheap():
+                for _ in takewhile(lambda _: fusion.duplicate_cheap(), range(DUPLICATIONS)):
                     changes += [fusion.vertically(_Pair.inline), True]
                 changes += [fusion.vertically(_Pair.join), fusion.vertically(_Pair.recompute)]
                 if not fusion.horizontally() and not any(changes):

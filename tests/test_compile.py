@@ -248,3 +248,29 @@ def test_views_of_inputs_that_share_a_storage():
         return a[0] + 1, high, low
 
     check(fn, a := torch.randn(1, 12, 2), a.view(-1), twice=True)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_cross_entropy(reduction, weighted):
+    def fn(x, target, weight):
+        return [
+            F.cross_entropy(*xy, weight, reduction=reduction)
+            for xy in ((x, target), (x[2], target[2]))
+        ]
+
+    x, target = torch.randn(4, 9, requires_grad=True), torch.tensor([3, -100, 0, 8])
+    check(fn, x, target, torch.rand(9) if weighted else None, backward=True)
+
+
+def test_cross_entropy_keeps_nothing_as_large_as_its_logits(mode):
+    x, target = torch.randn(64, 300, device=mode).bfloat16(), torch.arange(64, device=mode)
+    with compiled_programs() as programs:
+        check(
+            lambda x: F.cross_entropy(x.float(), target),
+            x.requires_grad_(),
+            backward=True,
+            atol=1e-3,
+            rtol=1e-2,
+        )
+    assert [program.report.peak_bytes // x.nbytes for program in programs] == [0, 1]

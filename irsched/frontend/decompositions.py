@@ -24,7 +24,7 @@ _CHOSEN = """
     native_batch_norm _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     embedding_dense_backward slice_backward select_backward
-    nll_loss_forward nll_loss_backward mse_loss mse_loss_backward huber_loss huber_loss_backward
+    nll_loss_forward mse_loss mse_loss_backward huber_loss huber_loss_backward
     smooth_l1_loss smooth_l1_loss_backward binary_cross_entropy_with_logits
     stack logsumexp _safe_softmax nan_to_num xlogy
     hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward
@@ -34,6 +34,7 @@ _CHOSEN = """
     _prelu_kernel _prelu_kernel_backward nll_loss2d_forward nll_loss2d_backward
 """
 _IN_PLACE = "celu elu hardsigmoid hardswish hardtanh logit mish nan_to_num xlogy"
+_MEAN = 1  # as a loss numbers its reductions
 aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 
 
@@ -68,6 +69,43 @@ def _masked_accumulate(
     if guard_or_false(x.numel() == 0):
         return NotImplemented
     return aten.index_put.default(x, _clamped(x, indices), values.masked_fill(~mask, 0), True)
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    """In parts, so that a backward pass need keep only the logits and two numbers a row."""
+    if not (x.dim() and x.is_floating_point() and is_contiguous_or_false(x)):
+        return NotImplemented
+    if not guard_or_false(x.shape[dim] > 0):
+        return NotImplemented
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def _log_softmax_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Any:
+    if not (result.dim() and is_contiguous_or_false(grad) and is_contiguous_or_false(result)):
+        return NotImplemented
+    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    return (wide - result.to(wide.dtype).exp() * wide.sum(dim, keepdim=True)).to(dtype)
+
+
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """By comparing, which fuses, where torch scatters into zeros."""
+    target = target.long().reshape(*x.shape[:-1], 1)
+    counted, scale = target != ignore_index, -grad.reshape(target.shape if grad.dim() else ())
+    scale = scale / total_weight if reduction == _MEAN else scale
+    scale = scale if weight is None else scale * weight[target * counted]
+    chosen = counted & (target == torch.arange(x.shape[-1], device=x.device))
+    return torch.where(chosen, scale, 0)
 
 
 def _by_copy(functional: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -112,6 +150,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         functional, in_place = getattr(aten, name), getattr(aten, f"{name}_")
         for overload in in_place.overloads():
             table[getattr(in_place, overload)] = partial(_by_copy, getattr(functional, overload))
+    table[aten._log_softmax.default] = _log_softmax
+    table[aten._log_softmax_backward_data.default] = _log_softmax_backward
+    table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.index_put.default] = _put_under_mask
     table[aten._unsafe_masked_index.default] = _masked_index
     table[aten._unsafe_masked_index_put_accumulate.default] = _masked_accumulate

@@ -50,6 +50,17 @@ def _aliases_of_inputs(module: fx.GraphModule) -> list[int]:
     ]
 
 
+def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Autograd detaches each result that it saves, and torch recomputes nothing past a detach."""
+    aten = torch.ops.aten
+    for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
+        with joint.graph.inserting_before(node):
+            alias = joint.graph.call_function(aten.alias.default, node.args)
+        node.replace_all_uses_with(alias, propagate_meta=True)
+        joint.graph.erase_node(node)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
 def _saved_activations() -> Sequence[int]:
     """The inputs of a backward graph that nothing else refers to."""
     context = torch._guards.TracingContext.try_get()
@@ -93,7 +104,7 @@ def backend(
         fw_compiler=partial(_compile, "forward", settings, names),
         bw_compiler=partial(_compile, "backward", settings, names),
         inference_compiler=partial(_compile, "inference", settings, names),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
