@@ -41,7 +41,7 @@ class Report:
         )
 
 
-def _copies(step: Step, storages: Storages) -> int:
+def copies_in(step: Step, storages: Storages) -> int:
     moves = [[0, 1]] if isinstance(step, MutateOp) else []
     if isinstance(step, KernelOp):
         moves = [[x.buffer for x in nest.accesses] for nest in step.nests if is_pure_copy(nest)]
@@ -54,7 +54,7 @@ def report_on(graph: GraphOp) -> Report:
     footprint, timeline = Footprint(graph, steps), simulate(tasks := tasks_of(steps))
     return Report(
         kernels=sum(isinstance(step, KernelOp) for step in steps),
-        copies=sum(_copies(step, footprint.storages) for step in steps),
+        copies=sum(copies_in(step, footprint.storages) for step in steps),
         collectives=sum(isinstance(step, Collective) for step in steps),
         peak_bytes=footprint.peak,
         step_us=timeline.now / 1e3,

@@ -159,3 +159,11 @@ def test_misuse_is_explained():
         irsched.control_deps(["mm"], torch.zeros, 1)
     with pytest.raises(irsched.IRError, match=r"test_control_deps.py:\d+: .*needs the result of a"):
         irsched.lower(lambda x: irsched.control_deps(irsched.started(x), x.sin), (torch.ones(1),))
+
+
+def test_an_order_beside_an_input_that_is_overwritten(mode):
+    def fn(x, y):
+        irsched.control_deps(doubled := y * 2, x.add_, 1)
+        return doubled
+
+    check(fn, torch.randn(4, device=mode), torch.randn(4, device=mode), twice=True)

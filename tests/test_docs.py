@@ -22,7 +22,7 @@ def blocks(language):
 
 def run_each(scripts):
     for script in scripts:
-        exec(script, {"__name__": "docs"})
+        exec(script, {"__name__": __name__})
 
 
 def test_python_runs():

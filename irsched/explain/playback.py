@@ -16,7 +16,7 @@ from irsched.explain.units import counted, located, size
 from irsched.passes.combining import is_pure_copy
 from irsched.passes.estimate_costs import transferred
 from irsched.passes.memory import Footprint
-from irsched.passes.report import _copies
+from irsched.passes.report import copies_in
 from irsched.passes.timeline import Timeline, tasks_of
 
 Kind = Literal["compute", "copy", "wait", "transfer"]
@@ -91,7 +91,7 @@ class Playback:
         return {n: time for n, time in found.items() if time > 0}
 
     def has_copy(self, step: Step) -> bool:
-        return bool(_copies(step, self.footprint.storages))
+        return bool(copies_in(step, self.footprint.storages))
 
     def is_copy(self, step: Step) -> bool:
         """Whether it does nothing else."""

@@ -17,6 +17,7 @@ from xdsl.ir import SSAValue
 from irsched.dialects.graph import GraphOp, Storages, is_lent
 from irsched.dialects.ops import CallOp, ItemOp
 from irsched.dialects.types import IntType, is_tensor, layout_of, symbols_in
+from irsched.runtime.inputs import inputs_with_memory
 from irsched.runtime.tensors import view, view_as
 
 Run = Callable[[list[Any]], list[Any]]
@@ -69,7 +70,7 @@ class _Recording:
 class Replayer:
     def __init__(self, graph: GraphOp, run: Run) -> None:
         self.run, self.written = run, {value.index for value in graph.writable}
-        self.tensors = [value.index for value in graph.inputs if is_tensor(value)]
+        self.tensors = inputs_with_memory(graph)
         self.sources = [value.index for value in graph.inputs if symbols_in(value.type)]
         self.staged: set[int] = set()
         self.addresses: dict[int, int] = {}

@@ -42,12 +42,17 @@ def _layout_in_memory(tensor: Tensor) -> Layout:
     return Layout(dtype, shape, strides, Index.of(tensor.data_ptr() // tensor.itemsize))
 
 
+def inputs_with_memory(graph: GraphOp) -> list[int]:
+    """Without the empty ones, among which are AOTAutograd's tokens, which it passes as None."""
+    return [x.index for x in graph.inputs if is_tensor(x) and layout_of(x).numel.value != 0]
+
+
 class OverlapCheck:
     """An input that a graph overwrites must share no memory with another input."""
 
     def __init__(self, graph: GraphOp) -> None:
         self.names = [value.name_hint or f"input {n}" for n, value in enumerate(graph.inputs)]
-        self.tensors = [n for n, value in enumerate(graph.inputs) if is_tensor(value)]
+        self.tensors = inputs_with_memory(graph)
         self.written = {value.index for value in graph.writable}
         self.resizable = [n for n in self.tensors if symbols_in(graph.inputs[n].type)]
         self.passed: set[tuple[object, ...]] = set()

@@ -27,6 +27,7 @@ _CANCELLED, _CHECKSUM, _MODULUS = 1 << 17, 1 << 18, 1 << 28
 
 @dataclass
 class _History:
+    life: int = 0  # of this rank in the store, which may outlast a job that is restarted
     position: object = None
     turn: int = 0  # meetings at that position, which a call that raised has not advanced
     spent: str = ""  # the key of the last complete meeting, which some rank may yet have to read
@@ -104,7 +105,8 @@ class Rendezvous:
         history, store, ranks = _history(scope), scope.get_group_store(), scope.size()
         history.turn = history.turn + 1 if history.position == position else 0
         history.position = position
-        key = f"irsched/{self.rewrites}/{position}/{history.turn}"
+        history.life = history.life or store.add(f"irsched/lives/{scope.rank()}", 1)
+        key = f"irsched/{history.life}/{self.rewrites}/{position}/{history.turn}"
         count = store.add(key, 1 + _checksum(groups) * _CHECKSUM)
         last, began = count % _CANCELLED == ranks, time.monotonic()
         patience = max(LEAST_PATIENCE_S, PATIENCE_S / 4**self.misses)
