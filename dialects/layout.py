@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -10,6 +11,8 @@ from irsched.dialects.addresses import apart, injective, nesting
 from irsched.dialects.dtypes import DType
 from irsched.dialects.index import ONE, ZERO, Index, Integer, Loop, Symbol, product, total
 from irsched.dialects.ranges import CACHED
+
+MAX_ENUMERATED = 1 << 14
 
 
 @lru_cache(maxsize=CACHED)
@@ -95,6 +98,17 @@ class Layout:
             stride == ZERO and size != ONE
             for size, stride in zip(self.shape, self.strides, strict=True)
         )
+
+    @cached_property
+    def is_writable(self) -> bool:
+        """Whether its elements are apart, or may be. Small layouts are simply enumerated."""
+        if self.repeats or self.symbols or self.is_injective:
+            return not self.repeats
+        if (self.numel.value or 0) > MAX_ENUMERATED:
+            return False
+        pairs = zip(self.shape, self.strides, strict=True)
+        steps = [[n * (k.value or 0) for n in range(size.value or 0)] for size, k in pairs]
+        return len(set(map(sum, itertools.product(*steps)))) == self.numel.value
 
     @property
     def is_dense(self) -> bool:

@@ -229,7 +229,7 @@ def _check_writable(
         raise step.fail(f"overwrites {_name(version)}, whose old version irs.return returns")
     for value in step.written if not isinstance(step, KernelOp | FreeOp) else ():
         layout = layout_of(value)
-        if layout.repeats or not (layout.symbols or layout.is_injective):
+        if not layout.is_writable:
             raise step.fail(f"overwrites {layout}, whose elements may overlap each other")
 
 

@@ -247,7 +247,33 @@ def test_views_of_inputs_that_share_a_storage():
         high[10] = high.sum(0)
         return a[0] + 1, high, low
 
-    check(fn, a := torch.randn(1, 12, 2), a.view(-1), twice=True)
+    with pytest.warns(UserWarning, match="overlap, and returns a view"):
+        check(fn, a := torch.randn(1, 12, 2), a.view(-1), twice=True)
+
+
+def test_disjoint_inputs_that_share_a_storage_are_compiled():
+    with compiled_programs() as programs:
+        check(lambda q, k: (q.mul_(2), k.add_(1)), *torch.randn(4, 6).split([4, 2], 1))
+    assert len(programs) == 1
+
+
+def test_a_view_of_a_strided_input_beside_inputs_that_share_a_storage():
+    def fn(a, b, c, rows):
+        a.index_put_((rows,), b[:2] + c[0, :3], accumulate=True)
+        return a.chunk(2, 1)[0]
+
+    check(fn, torch.randn(7, 6)[:, ::2], b := torch.randn(7, 3), b.view(3, 7), torch.tensor([4, 1]))
+
+
+def test_index_fill_keeps_the_order_of_dimensions(mode):
+    def fn(x, y, columns):
+        y.index_fill_(1, columns, 3)
+        return x[:4].index_fill(1, columns, 2)
+
+    x, y = (torch.randn(8, 8, device=mode).t() for _ in range(2))
+    with compiled_programs() as programs:
+        check(fn, x, y, torch.tensor([1, 5], device=mode))
+    assert programs[0].report.peak_bytes < x.nbytes
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

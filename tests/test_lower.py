@@ -212,3 +212,11 @@ def test_dumps(tmp_path, monkeypatch):
     program = irsched.lower(torch.sin, (torch.ones(1),))
     dumped = {path.suffix: path.read_text() for path in (tmp_path / "new").glob("rank0.*")}
     assert dumped == {".mlir": program.ir, ".py": program.source, ".txt": f"{program.report}\n"}
+
+
+def test_a_write_to_interleaved_rows(mode):
+    def fn(x):
+        x.unfold(0, 2, 1).diagonal(0, 1, 2).copy_(x[:3, 2:] * 2).add_(1)
+
+    x = torch.randn(4, 4, device=mode)
+    check(fn, x, compile=lambda fn: irsched.lower(fn, (x,)))

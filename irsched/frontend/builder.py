@@ -106,8 +106,7 @@ class Builder:
 
         def operand(leaf: Any) -> Any:
             if isinstance(leaf, Write):
-                layout = leaf.ref.layout
-                if layout.repeats or not (layout.symbols or layout.is_injective):
+                if not leaf.ref.layout.is_writable:
                     raise Unsupported("it writes to a tensor whose elements overlap")
                 return Mut(self.value(leaf.ref))
             return self.value(leaf) if isinstance(leaf, Ref) else leaf

@@ -108,6 +108,14 @@ def _nll_loss_backward(
     return torch.where(chosen, scale, 0)
 
 
+def _index_fill(x: Tensor, *args: Any) -> Any:
+    """Eager keeps the order of the dimensions in memory, which torch's tracing may not."""
+    if is_contiguous_or_false(x):
+        return NotImplemented
+    packed = aten.copy.default(x.new_empty(x.shape), x)
+    return aten.copy.default(torch.empty_like(x), aten.index_fill(packed, *args))
+
+
 def _by_copy(functional: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Only `lower` meets in-place operators: torch.compile has made them functional."""
     return x.copy_(functional(x, *args, **kwargs))
@@ -153,6 +161,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten._log_softmax.default] = _log_softmax
     table[aten._log_softmax_backward_data.default] = _log_softmax_backward
     table[aten.nll_loss_backward.default] = _nll_loss_backward
+    table[aten.index_fill.int_Scalar] = table[aten.index_fill.int_Tensor] = _index_fill
     table[aten.index_put.default] = _put_under_mask
     table[aten._unsafe_masked_index.default] = _masked_index
     table[aten._unsafe_masked_index_put_accumulate.default] = _masked_accumulate

@@ -17,7 +17,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.fx import import_fx
-from irsched.frontend.hazards import safe_settings, unsafe_write
+from irsched.frontend.hazards import unsafe_write
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
 from irsched.program import Program
@@ -100,16 +100,14 @@ def backend(
     if reason := unsafe_write(module):
         _warn(reason)
         return module.forward
-    compiler = aot_autograd(
+    compiled = aot_autograd(
         fw_compiler=partial(_compile, "forward", settings, names),
         bw_compiler=partial(_compile, "backward", settings, names),
         inference_compiler=partial(_compile, "inference", settings, names),
         partition_fn=_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-    )
-    with safe_settings(module):
-        compiled = compiler(module, example_inputs)
+    )(module, example_inputs)
 
     def run(*args: Any) -> Any:
         try:

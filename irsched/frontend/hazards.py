@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch import config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
+_guards: Any = torch._C._dynamo.guards
 _NOT_INVERTIBLE = ("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors")
 _ASSIGNMENTS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _ASSIGNING = {getattr(operator, name) for name in _ASSIGNMENTS.split()}
@@ -78,16 +77,14 @@ def unsafe_write(module: fx.GraphModule) -> str | None:
             view = _name(node) if _name(node) in _NOT_INVERTIBLE else through.get(source)
             if view and _storages(source) & _storages(node):
                 through[node] = view
-    for node in module.graph.find_nodes(op="placeholder") if overwritten else ():
+    inputs = module.graph.find_nodes(op="placeholder")
+    for node in inputs if overwritten else ():
         if _storages(node) & overwritten and any(map(_overlaps_itself, _tensors(node))):
             return "it writes to an input whose elements overlap"
+    # Such a view would be rebuilt on the wrong base, which can crash.
+    returned = set().union(*map(_storages, module.graph.output_node().all_input_nodes))
+    for storage in returned & overwritten:
+        sharing = [x for node in inputs if storage in _storages(node) for x in _tensors(node)]
+        if len(sharing) > 1 and _guards.compute_overlapping_tensors(sharing, symbolic=True):
+            return "it writes to inputs that overlap, and returns a view of them"
     return None
-
-
-def safe_settings(module: fx.GraphModule) -> AbstractContextManager[object]:
-    """Where inputs share a storage, replaying an output's views may crash on the wrong base."""
-    storages = [x for node in module.graph.find_nodes(op="placeholder") for x in _storages(node)]
-    if len(set(storages)) == len(storages):
-        return nullcontext()
-    patch: AbstractContextManager[object] = config.patch(view_replay_for_aliased_outputs=False)
-    return patch
