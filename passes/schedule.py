@@ -40,6 +40,7 @@ class Schedule(CappedPass):
     name = "schedule"
 
     def run(self, graph: GraphOp) -> None:
+        self.allowance()  # refuses a bad one
         if not any(isinstance(step, Collective | ItemOp) for step in graph.steps):
             return
         with Editor(graph) as editor:

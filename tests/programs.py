@@ -1,7 +1,14 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
+
 from irsched.program import Program
+
+# For long tests that add no new kind of kernel.
+not_interpreted = pytest.mark.parametrize(
+    "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 @contextmanager

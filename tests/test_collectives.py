@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import irsched
 from against_eager import check, compiler
-from programs import compiled_programs
+from programs import compiled_programs, not_interpreted
 from ranks import assert_passes
 
 c10d = torch.ops._c10d_functional
@@ -274,9 +274,7 @@ def run_check(name, device):
 
 
 @pytest.mark.xdist_group("collectives")
-@pytest.mark.parametrize(
-    "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@not_interpreted
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_three_ranks(name, mode, request):
     assert_passes(request, run_check, RANKS, mode)

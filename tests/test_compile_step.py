@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 
 import irsched
-from programs import compiled_programs
+from programs import compiled_programs, not_interpreted
 
 
 def train(compile, make_optimizer, device, body=None, steps=5):
@@ -49,9 +49,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@not_interpreted
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_stock_optimizers_are_in_the_graph(name, mode):
     assert len(follows_eager(OPTIMIZERS[name], mode)) == 1

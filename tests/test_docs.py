@@ -1,6 +1,7 @@
 """The examples in the docs run, and their links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -20,13 +21,15 @@ def blocks(language):
     return found
 
 
-def run_each(scripts):
-    for script in scripts:
-        exec(script, {"__name__": __name__})
+def run_each(paths):
+    for path in paths:
+        runpy.run_path(path, run_name="__main__")
 
 
-def test_python_runs():
-    run_on_local_ranks(run_each, 2, blocks("python"))
+def test_python_runs(tmp_path):
+    for n, script in enumerate(blocks("python")):
+        (tmp_path / f"example{n}.py").write_text(script)
+    run_on_local_ranks(run_each, 2, sorted(map(str, tmp_path.iterdir())))
 
 
 def test_ir_verifies():

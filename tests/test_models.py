@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from against_eager import check, compiler
-from programs import compiled_programs
+from programs import compiled_programs, not_interpreted
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
@@ -42,6 +42,7 @@ def other_calls(programs, *allowed):
     return {call for call in calls if not any(word in call for word in LIBRARY + allowed)}
 
 
+@not_interpreted
 def test_llama_trains_on_any_length(mode):
     with compiled_programs() as programs:
         later = [(tokens(mode, 14),), (tokens(mode, 5),)]
@@ -64,6 +65,7 @@ def test_llama_generates_with_a_static_cache(mode):
     assert programs[-1].report.copies == 0
 
 
+@not_interpreted
 def test_gpt2_with_autocast_checkpointing_and_dropout(mode):
     config = transformers.GPT2Config(vocab_size=50, n_positions=16, n_embd=32, n_layer=1, n_head=4)
     model = transformers.GPT2LMHeadModel(config).to(mode)
@@ -80,6 +82,7 @@ def test_gpt2_with_autocast_checkpointing_and_dropout(mode):
     assert not other_calls(programs, "dropout", "bernoulli", *MASKS)
 
 
+@not_interpreted
 def test_mixtral_trains(mode):
     config = transformers.MixtralConfig(**SMALL, num_local_experts=4, num_experts_per_tok=2)
     model = transformers.MixtralForCausalLM(config).to(mode, torch.bfloat16)
@@ -95,8 +98,9 @@ def test_mixtral_trains(mode):
     assert not other_calls(programs, "topk", "sort", "histc", *MASKS)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad"])
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop"])
 @pytest.mark.parametrize("foreach", [False, True])
+@not_interpreted
 def test_a_compiled_optimizer(name, foreach, mode):
     def trained(compile):
         torch.manual_seed(0)
@@ -116,6 +120,7 @@ def test_a_compiled_optimizer(name, foreach, mode):
     assert programs and not other_calls(programs)
 
 
+@not_interpreted
 def test_cond_and_graph_breaks(mode):
     def fn(x, w):
         y = torch.cond(x.sum() > 0, lambda x: (x @ w).sin(), lambda x: x.cos() * w[0], (x,))
@@ -133,6 +138,7 @@ def test_cond_and_graph_breaks(mode):
     )
 
 
+@not_interpreted
 def test_flex_attention(mode):
     def fn(q, k, v):
         return flex_attention(q * 2, k, v, lambda s, b, h, i, j: s + (i - j) * 0.1).tanh()

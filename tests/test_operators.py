@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from torch._inductor import inductor_prims
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -370,6 +371,7 @@ def direct_cases(device):
         ("", aten.bitwise_xor.Scalar_Tensor, 5, whole),
         ("", aten.max.other, x, y),
         ("", aten.fill.Tensor, x, y[0, 0]),
+        ("", inductor_prims.fma, x, y, y[0]),  # as Dynamo spells an optimizer's addcmul_
         ("", aten.zero.default, x),
         ("", aten.copy.default, x, whole[0]),
         (

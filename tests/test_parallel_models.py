@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 import irsched
-from programs import compiled_programs
+from programs import compiled_programs, not_interpreted
 from ranks import assert_passes
 from test_models import llama
 
@@ -182,9 +182,7 @@ def run_check(name, device):
 
 
 @pytest.mark.xdist_group("parallel_models")
-@pytest.mark.parametrize(
-    "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@not_interpreted
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_two_ranks(name, mode, request):
     assert_passes(request, run_check, 2, mode)

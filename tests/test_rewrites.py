@@ -366,9 +366,21 @@ def run_check(name, device):
 
 
 @pytest.mark.xdist_group("rewrites")
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        *(("aten", name) for name in CHECKS),
+        *(
+            ("triton", name)
+            for name in CHECKS
+            if name.startswith(("producers", "experts", "columns"))
+        ),
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in CHECKS),
+    ],
+    indirect=["mode"],
+)
 def test_matches_eager(name, mode, request):
-    # Kernels are interpreted on few ranks, since they are slow.
+    # Kernels are interpreted on few ranks and fewer checks, since they are slow.
     assert_passes(
         request, run_check, 4 if request.node.callspec.params["mode"] == "aten" else 2, mode
     )

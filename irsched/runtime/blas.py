@@ -7,6 +7,7 @@ until the matmul ends, or holds some that the matmul has counted on.
 from __future__ import annotations
 
 import ctypes
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -14,8 +15,20 @@ from typing import Any
 import torch
 
 
+class _FirstCarveout(torch.autograd.Function):
+    """Torch warns of its setting once. Python can catch that only within a call such as this."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        before = torch._C._get_sm_carveout_experimental()
+        torch._C._set_sm_carveout_experimental(1)
+        torch._C._set_sm_carveout_experimental(before)
+
+
 @cache
 def _set_sm_count() -> Callable[[int, int], int] | None:
+    with warnings.catch_warnings(action="ignore"):
+        _FirstCarveout.apply()  # type: ignore[no-untyped-call]
     try:
         library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
     except OSError:  # a build of torch that links it statically
