@@ -42,6 +42,7 @@ def other_calls(programs, *allowed):
     return {call for call in calls if not any(word in call for word in LIBRARY + allowed)}
 
 
+@pytest.mark.slow
 @not_interpreted
 def test_llama_trains_on_any_length(mode):
     with compiled_programs() as programs:
@@ -65,6 +66,7 @@ def test_llama_generates_with_a_static_cache(mode):
     assert programs[-1].report.copies == 0
 
 
+@pytest.mark.slow
 @not_interpreted
 def test_gpt2_with_autocast_checkpointing_and_dropout(mode):
     config = transformers.GPT2Config(vocab_size=50, n_positions=16, n_embd=32, n_layer=1, n_head=4)
@@ -82,6 +84,7 @@ def test_gpt2_with_autocast_checkpointing_and_dropout(mode):
     assert not other_calls(programs, "dropout", "bernoulli", *MASKS)
 
 
+@pytest.mark.slow
 @not_interpreted
 def test_mixtral_trains(mode):
     config = transformers.MixtralConfig(**SMALL, num_local_experts=4, num_experts_per_tok=2)

@@ -183,6 +183,8 @@ def run_check(name, device):
 
 @pytest.mark.xdist_group("parallel_models")
 @not_interpreted
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * ("follows" in x)) for x in CHECKS]
+)
 def test_on_two_ranks(name, mode, request):
     assert_passes(request, run_check, 2, mode)

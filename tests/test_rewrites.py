@@ -379,8 +379,14 @@ def run_check(name, device):
     ],
     indirect=["mode"],
 )
-def test_matches_eager(name, mode, request):
-    # Kernels are interpreted on few ranks and fewer checks, since they are slow.
-    assert_passes(
-        request, run_check, 4 if request.node.callspec.params["mode"] == "aten" else 2, mode
-    )
+def test_on_two_ranks(name, mode, request):
+    assert_passes(request, run_check, 2, mode)
+
+
+@pytest.mark.xdist_group("rewrites")
+@pytest.mark.parametrize("mode", ["aten"], indirect=True)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * ("mesh" not in x)) for x in CHECKS]
+)
+def test_on_four_ranks(name, mode, request):
+    assert_passes(request, run_check, 4, mode)
