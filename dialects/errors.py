@@ -23,6 +23,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {x}?" for x in get_close_matches(name, list(known), 1))
 
 
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    nearest = suggestion(name, choices)
+    return f"unknown {kind} {name}.{nearest} The choices are: {', '.join(choices) or 'none'}"
+
+
 class IRError(DiagnosticException):
     """A program that irsched refuses."""
 

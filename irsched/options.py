@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from irsched.dialects.errors import IRError
+from irsched.dialects.errors import IRError, unknown
 from irsched.passes.chain import ChainPass
 from irsched.passes.editor import GraphPass
 from irsched.passes.estimate_costs import GPUS, EstimateCosts
-from irsched.passes.pipeline import parse_passes, unknown
+from irsched.passes.pipeline import parse_passes
 
 _LINK_KEYS = ("latency_us", "bus_gb_per_s")
 _REWRITE = ("agreed", "always", "never")

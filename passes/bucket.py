@@ -28,10 +28,10 @@ from irsched.passes.chain import (
     ChainPass,
     chain_of,
     has_equal_parts,
+    in_place_of,
     is_free,
     kind_of,
     needs,
-    placement_of,
     rethread,
 )
 from irsched.passes.editor import Editor, order_readers
@@ -145,17 +145,15 @@ class _Merger:
         graph, editor, first, packed = self.graph, self.editor, members[0], self.packed(members)
         loose = [x for x in members if x not in packed]
         written, read = [v for x in loose for v in x.written], [v for x in loose for v in x.read]
-        settings = {k: v for k, v in first.settings.items() if not k.endswith("_splits")}
         if packed:
-            parts = settings["ranks"] if first.READS else 1
+            parts = first.settings["ranks"] if first.READS else 1
             source = _Pack(graph, [x.values[-1] for x in packed], parts)
             for n, member in enumerate(packed):
                 own = graph.view(version_of(member.values[-1]), source.own(n, member.values[-1]))
                 source.version = self.copy(graph.view(source.version, source.slot(n)), own, member)
             written.append(graph.empty(source.layout, "bucket") if first.READS else source.version)
             read += [source.version] * first.READS
-        start = type(first).of([*map(Mut, written), *read], settings, location=first.location)
-        start.attributes.update(placement_of(first))
+        start = in_place_of(first, [*map(Mut, written), *read])
         wait = WaitOp.of([start.future], location=first.finisher.location)
         start.set_label("bucket")
         wait.set_label("bucket_wait")

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from hashlib import blake2b
 
 from xdsl.dialects.builtin import IntegerAttr, StringAttr
-from xdsl.ir import Attribute
+from xdsl.ir import SSAValue
 
+from irsched.dialects.arguments import Mut
 from irsched.dialects.collectives import Collective, PointToPoint
 from irsched.dialects.graph import GraphOp, users_of
 from irsched.dialects.ops import ControlDepsOp
@@ -54,9 +55,11 @@ def kind_of(start: Collective) -> tuple[object, ...]:
     return start.name, settings["group"], settings.get("op"), layout.dtype, layout.device
 
 
-def placement_of(start: Collective) -> dict[str, Attribute]:
-    """The attributes that say where its group is, which a collective in its place takes over."""
-    return {name: value for name, value in start.attributes.items() if name == "stride"}
+def in_place_of(start: Collective, buffers: Sequence[Mut | SSAValue]) -> Collective:
+    """A collective of the same kind and group, on other buffers whose parts are equal."""
+    settings = {k: v for k, v in start.settings.items() if not k.endswith("_splits")}
+    placement = {k: v for k, v in start.attributes.items() if k == "stride"}
+    return type(start).of(buffers, settings, attributes=placement, location=start.location)
 
 
 def has_equal_parts(start: Collective) -> bool:
@@ -64,14 +67,20 @@ def has_equal_parts(start: Collective) -> bool:
     return all(len(set(sizes)) <= 1 for sizes in splits)
 
 
+def prerequisites(dependencies: Dependencies, step: Step) -> list[Step]:
+    """Its predecessors, without those that only the chain puts before it."""
+    chained = isinstance(step, Collective)
+    return [
+        x for x in dependencies.predecessors(step) if not (chained and isinstance(x, Collective))
+    ]
+
+
 def needs(graph: GraphOp, chain: Sequence[Collective]) -> list[int]:
     """For each collective, the place of the last one that it needs for more than the order."""
     places: dict[Step, int] = {start: n for n, start in enumerate(chain)}
     dependencies, last = Dependencies(graph), dict[Step, int]()
     for step in graph.steps:
-        earlier = [
-            x for x in dependencies.predecessors(step) if not (x in places and step in places)
-        ]
+        earlier = prerequisites(dependencies, step)
         last[step] = max((places.get(x, last[x]) for x in earlier), default=-1)
     return [last[start] for start in chain]
 

@@ -25,7 +25,7 @@ from irsched.dialects.races import find_race
 from irsched.dialects.ranges import floordiv, mod, within
 from irsched.dialects.step import Step, version_of
 from irsched.dialects.types import is_tensor, layout_of
-from irsched.passes.chain import has_equal_parts, is_free, placement_of
+from irsched.passes.chain import has_equal_parts, in_place_of, is_free
 from irsched.passes.elide_copies import fills_storage
 from irsched.passes.lower_to_kernels import operator_name
 from irsched.passes.relocation import Readdressing, Refused
@@ -258,14 +258,7 @@ class _TransferCut(Cut):
             part = layout_of(version) if piece else chunk.piece(self.length).within(version)
             flat = replace(part, dtype=dtype, shape=(part.numel,), strides=(Index.of(1),))
             views.append(graph.view(version, flat))
-        settings = {k: v for k, v in self.step.settings.items() if not k.endswith("_splits")}
-        attributes = placement_of(self.step)
-        return type(self.step).of(
-            [Mut(views[0]), *views[1:]],
-            settings,
-            attributes=attributes,
-            location=self.step.location,
-        )
+        return in_place_of(self.step, [Mut(views[0]), *views[1:]])
 
 
 def transfer_cut(start: Collective) -> Cut | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import IntegerAttr
 
 from irsched.dialects.collectives import Collective
-from irsched.dialects.errors import IRError, suggestion
+from irsched.dialects.errors import IRError, unknown
 from irsched.dialects.graph import GraphOp
 from irsched.dialects.nest import Nest
 from irsched.dialects.ops import CallOp, ItemOp, KernelOp, MutateOp
@@ -153,8 +153,7 @@ class CostedPass(GraphPass):
 
     def model(self) -> CostModel:
         if self.gpu not in GPUS:
-            choices = f"The choices are: {', '.join(GPUS)}"
-            raise IRError(f"unknown gpu {self.gpu}.{suggestion(self.gpu, GPUS)} {choices}")
+            raise IRError(unknown("gpu", self.gpu, GPUS))
         if self.latency_us is None and self.bus_gb_per_s is None:
             return CostModel(GPUS[self.gpu], link_named(self.link))
         if self.latency_us is None or self.bus_gb_per_s is None:

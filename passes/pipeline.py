@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, get_args, get_origin, get_type_hints
 
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
-from irsched.dialects.errors import IRError, suggestion
+from irsched.dialects.errors import IRError, unknown
 from irsched.passes.accumulate_matmuls import AccumulateMatmuls
 from irsched.passes.bucket import Bucket
 from irsched.passes.control_deps import AddControlDeps
@@ -73,12 +73,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    choices = list(known)
-    nearest = suggestion(name, choices)
-    return f"unknown {kind} {name}.{nearest} The choices are: {', '.join(choices) or 'none'}"
 
 
 def _converted(name: str, values: tuple[Any, ...], wanted: Any) -> Any:

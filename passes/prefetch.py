@@ -16,7 +16,7 @@ from irsched.dialects.collectives import Collective, WaitOp
 from irsched.dialects.graph import GraphOp
 from irsched.dialects.ops import CallOp, ItemOp
 from irsched.dialects.step import Step
-from irsched.passes.chain import AGREEMENT_NS, ChainPass, chain_of, is_free, rethread
+from irsched.passes.chain import AGREEMENT_NS, ChainPass, chain_of, is_free, prerequisites, rethread
 from irsched.passes.editor import Dependencies
 from irsched.passes.estimate_costs import cost_of, transferred
 
@@ -27,10 +27,7 @@ def _available(graph: GraphOp) -> set[Step]:
     """The collectives that need no more than kernels on the graph's inputs."""
     dependencies, early = Dependencies(graph), set[Step]()
     for step in graph.steps:
-        starts = isinstance(step, Collective)
-        inputs = [
-            x for x in dependencies.predecessors(step) if not (starts and isinstance(x, Collective))
-        ]
+        inputs = prerequisites(dependencies, step)
         if not isinstance(step, CallOp | WaitOp | ItemOp):
             if all(x in early and not isinstance(x, Collective) for x in inputs):
                 early.add(step)
@@ -66,13 +63,13 @@ class Prefetch(ChainPass):
     name = "prefetch"
 
     def rewrite(self, graph: GraphOp, chain: list[Collective]) -> None:
-        early = _available(graph)
+        model, early = self.model(), _available(graph)
         sizes = [transferred(graph, start) if start in early else None for start in chain]
         window = min(WINDOW_BYTES, self.allowance() // 2)
         for narrower in (1, 2, 4):
             order = _order(sizes, window // narrower)
             moved = [chain[old] for new, old in enumerate(order) if new < old]
-            latency = sum(self.model().transfer(start, 0) for start in moved)
+            latency = sum(model.transfer(start, 0) for start in moved)
             if sum(map(cost_of, moved)) - latency < AGREEMENT_NS:
                 return
             if self.attempt(graph, partial(_reorder, order)):

@@ -16,10 +16,10 @@ import re
 import sys
 from collections.abc import Sequence
 
-from irsched.dialects.errors import IRError
+from irsched.dialects.errors import IRError, unknown
 from irsched.dialects.irs import to_text
 from irsched.passes.agreement import chains_of, check_agreement, group_members
-from irsched.passes.pipeline import parse_passes, unknown
+from irsched.passes.pipeline import parse_passes
 from irsched.tools.check import read_graphs
 from irsched.tools.shell import command_parser, run_command, shown
 
