@@ -9,13 +9,18 @@ import argparse
 import statistics
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from itertools import chain, product
+from multiprocessing import get_context
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from run import worst_error
+from run import kernel_times, take_turn, worst_error
 from workloads import rms_norm, rope
 
 SIZES = {"tiny": (32, 256), "large": (16384, 4096), "odd": (3001, 5000)}
@@ -83,36 +88,64 @@ def microseconds(step: Callable[[], Any]) -> float:
     return statistics.median(timed(10) for _ in range(7))
 
 
+@dataclass(frozen=True)
+class Row:
+    graph: str
+    size: str
+    backend: str
+    right: bool
+    step_us: float = 0
+    kernel_us: float = 0
+
+
+def measure(names: list[str], backends: list[str]) -> list[Row]:
+    take_turn(alone=False)
+    device, compiled = "cuda" if torch.cuda.is_available() else "cpu", []
+    for name, size in product(names, SIZES if device == "cuda" else ["tiny"]):
+        wanted = stepper(GRAPHS[name], *SIZES[size], device)()
+        for backend in backends:
+            # Dynamo keeps its graphs on the code object.
+            fn = FunctionType(GRAPHS[name].__code__.replace(), globals())
+            fn = torch.compile(fn, backend=backend, dynamic=False)
+            got = stepper(fn, *SIZES[size], device)()
+            compiled.append(
+                (name, size, backend, name in RANDOM or worst_error(got, wanted) < 0.05, fn)
+            )
+        torch.cuda.empty_cache()  # other processes share the GPU
+    take_turn(alone=True)
+    rows = []
+    for name, size, backend, right, fn in compiled:
+        step = stepper(fn, *SIZES[size], device)
+        times = (microseconds(step), sum(kernel_times(step))) if device == "cuda" else ()
+        rows.append(Row(name, size, backend, right, *times))
+    return rows
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("graphs", nargs="*", default=GRAPHS, help="default: all")
+    parser.add_argument("graphs", nargs="*", default=list(GRAPHS), help="default: all")
     parser.add_argument("--with", dest="backends", default="inductor,irsched")
-    args, ratios, wrong = parser.parse_args(), [], 0
-    device, backends = "cuda" if torch.cuda.is_available() else "cpu", args.backends.split(",")
-    sizes = SIZES if device == "cuda" else {"tiny": SIZES["tiny"]}
-    for name, size in ((name, size) for name in args.graphs for size in sizes):
-        wanted, line, times = (
-            stepper(GRAPHS[name], *sizes[size], device)(),
-            f"{name:20}{size:6}",
-            [],
-        )
-        for backend in backends:
-            torch._dynamo.reset()
-            step = stepper(torch.compile(GRAPHS[name], backend=backend), *sizes[size], device)
-            right = name in RANDOM or worst_error(step(), wanted) < 0.05
-            times += [microseconds(step)] if device == "cuda" else []
-            line += (
-                f"{backend:>10}"
-                + "".join(f"{x:9.1f} us" for x in times[-1:])
-                + " WRONG" * (not right)
-            )
-            wrong += not right
-        ratios += [times[0] / times[-1]] if times else []
-        print(line, flush=True)
-    if ratios:
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
+    args = parser.parse_args()
+    backends, shares = (
+        args.backends.split(","),
+        [args.graphs[n :: args.jobs] for n in range(args.jobs)],
+    )
+    with ProcessPoolExecutor(args.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
+        rows = list(chain.from_iterable(pool.map(measure, shares, [backends] * args.jobs)))
+    rows.sort(key=lambda row: args.graphs.index(row.graph))
+    print(f"{'us a step, and in kernels':26}" + "".join(f"{x:>18}" for x in backends))
+    cases = [rows[n : n + len(backends)] for n in range(0, len(rows), len(backends))]
+    for case in cases:
+        cells = (f"{x.step_us:10.1f}{x.kernel_us:8.1f}" + " WRONG" * (not x.right) for x in case)
+        print(f"{case[0].graph:20}{case[0].size:6}" + "".join(cells))
+    for figure in ("step_us", "kernel_us") if rows[0].step_us else ():
+        ratios = [getattr(case[0], figure) / getattr(case[-1], figure) for case in cases]
         mean = statistics.geometric_mean(ratios)
-        print(f"{backends[-1]} over {backends[0]}: {mean:.2f}x, at least {min(ratios):.2f}x")
-    return bool(wrong)
+        print(
+            f"{figure}, {backends[-1]} over {backends[0]}: {mean:.2f}x, at least {min(ratios):.2f}x"
+        )
+    return not all(row.right for row in rows)
 
 
 if __name__ == "__main__":
