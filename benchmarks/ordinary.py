@@ -73,22 +73,24 @@ def stepper(fn: Callable[..., Tensor], rows: int, columns: int, device: str) -> 
     return step
 
 
-def microseconds(step: Callable[[], Any]) -> float:
-    """Back to back, so a tiny graph measures the host."""
+def microseconds(steps: list[Callable[[], Any]]) -> list[float]:
+    """Back to back, so a tiny graph measures the host. They take turns, since its speed drifts."""
 
-    def timed(steps: int) -> float:
+    def timed(step: Callable[[], Any], times: int = 10) -> float:
         began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        step()
         began.record()
-        for _ in range(steps):
+        for _ in range(times):
             step()
         ended.record()
         ended.synchronize()
-        return began.elapsed_time(ended) * 1e3 / steps
+        return began.elapsed_time(ended) * 1e3 / times
 
-    return statistics.median(timed(10) for _ in range(7))
+    rounds = [list(map(timed, steps)) for _ in range(15)]
+    return list(map(statistics.median, zip(*rounds, strict=True)))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     graph: str
     size: str
@@ -102,23 +104,20 @@ def measure(names: list[str], backends: list[str]) -> list[Row]:
     take_turn(alone=False)
     device, compiled = "cuda" if torch.cuda.is_available() else "cpu", []
     for name, size in product(names, SIZES if device == "cuda" else ["tiny"]):
-        wanted = stepper(GRAPHS[name], *SIZES[size], device)()
+        wanted, fns, rows = stepper(GRAPHS[name], *SIZES[size], device)(), [], []
         for backend in backends:
-            # Dynamo keeps its graphs on the code object.
-            fn = FunctionType(GRAPHS[name].__code__.replace(), globals())
-            fn = torch.compile(fn, backend=backend, dynamic=False)
-            got = stepper(fn, *SIZES[size], device)()
-            compiled.append(
-                (name, size, backend, name in RANDOM or worst_error(got, wanted) < 0.05, fn)
-            )
+            fn = FunctionType(GRAPHS[name].__code__.replace(), globals())  # Dynamo's cache key
+            fns.append(torch.compile(fn, backend=backend, dynamic=False))
+            error = worst_error(stepper(fns[-1], *SIZES[size], device)(), wanted)
+            rows.append(Row(name, size, backend, name in RANDOM or error < 0.05))
+        compiled.append((fns, rows))
         torch.cuda.empty_cache()  # other processes share the GPU
     take_turn(alone=True)
-    rows = []
-    for name, size, backend, right, fn in compiled:
-        step = stepper(fn, *SIZES[size], device)
-        times = (microseconds(step), sum(kernel_times(step))) if device == "cuda" else ()
-        rows.append(Row(name, size, backend, right, *times))
-    return rows
+    for fns, rows in compiled if device == "cuda" else ():
+        steps = [stepper(fn, *SIZES[rows[0].size], device) for fn in fns]
+        for row, step, step_us in zip(rows, steps, microseconds(steps), strict=True):
+            row.step_us, row.kernel_us = step_us, sum(kernel_times(step))
+    return [row for _, rows in compiled for row in rows]
 
 
 def main() -> int:

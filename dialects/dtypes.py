@@ -36,6 +36,7 @@ BOOL = DType("i1", "bool", 1, "bool")
 U8 = DType("u8", "uint8", 1, "int")
 I32 = DType("i32", "int32", 4, "int")
 I64 = DType("i64", "int64", 8, "int")
+BF16 = DType("bf16", "bfloat16", 2, "float")
 F32 = DType("f32", "float32", 4, "float")
 F64 = DType("f64", "float64", 8, "float")
 
@@ -49,7 +50,7 @@ DTYPES = {
         I32,
         I64,
         DType("f16", "float16", 2, "float"),
-        DType("bf16", "bfloat16", 2, "float"),
+        BF16,
         F32,
         F64,
         DType("u16", "uint16", 2, "opaque"),

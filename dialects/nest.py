@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, reduce
 from itertools import pairwise
 
-from irsched.dialects.addresses import count, nesting
+from irsched.dialects.addresses import count, flatten, nesting
 from irsched.dialects.dtypes import DType
 from irsched.dialects.index import ONE, ZERO, FloorDiv, Index, Keyed, Loop, Mod, Symbol, Window
 from irsched.dialects.ranges import CACHED, exact_quotient
 from irsched.dialects.scalar import REDUCTIONS, Rewrite, Scalar, apply, load, looked_up, walk
 
 ATOMICS = ("sum", "amax", "amin")
+MAX_MATMULS = 4  # in one nest, which shares a program's shared memory among them
 COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
 
@@ -74,6 +75,11 @@ class Nest(Keyed):
     @cached_property
     def reductions(self) -> list[Scalar]:
         return [value for value in self.values if value.op in REDUCTIONS]
+
+    @cached_property
+    def multiplies(self) -> bool:
+        """Whether it has a matmul in it."""
+        return any(x.args[0].op == "product" for x in self.reductions)
 
     @cached_property
     def accesses(self) -> list[Access]:
@@ -166,6 +172,43 @@ def runs_along_rows(nest: Nest) -> bool:
     """Whether neighbouring rows, and not columns, are the neighbours in memory."""
     along = [fastest_loop(x.address) for x in nest.accesses if x.address.loops >= set(nest.loops)]
     return sum(1 if not loop.inner else -1 for loop in along if loop) > 0
+
+
+def is_plain_matmul(nest: Nest) -> bool:
+    """Whether its columns serve only a few sums of products of loads, which can be streamed."""
+    terms = [x.args[0] for x in nest.reductions]
+    return (
+        0 < len(terms) <= MAX_MATMULS
+        and all(x.op == "sum" and x.args[0].op == "product" for x in nest.reductions)
+        and all(x.op == "load" and x.per_column and not x.inputs for y in terms for x in y.args)
+        and not any(store.per_column for store in nest.stores)
+    )
+
+
+def column_totals(nest: Nest) -> list[Store]:
+    """The stores with which many rows add to one number for each column."""
+    sums = (x for x in nest.stores if x.atomic == "sum" and x.per_column and not x.address.lookups)
+    return [
+        x for x in sums if x.address.loops >= set(nest.columns) and x.dtype is x.dtype.arithmetic
+    ]
+
+
+def rows_per_total(nest: Nest) -> Index | None:
+    """How many rows in a row add to the same addresses in all of `column_totals`."""
+    found = {
+        atom
+        for store in column_totals(nest)
+        for atom in store.address.atoms
+        if not atom.loops.isdisjoint(nest.rows)
+    }
+    for n in range(1, len(nest.rows) + 1):
+        outer, rest = nest.rows[:n], count(nest.rows[n:])
+        if found == set(outer):
+            return None if rest == ONE else rest
+        match list(found):
+            case [FloorDiv(operands=(whole, divisor))] if whole == flatten(outer):
+                return divisor * rest
+    return None
 
 
 def unrolled(nest: Nest, loop: Loop) -> Nest:

@@ -159,7 +159,8 @@ class _NestParser:
         operation, dtype = OPERATIONS[op], args[0].dtype
         if len(args) != operation.arity or any(arg.dtype is not dtype for arg in args):
             parser.raise_error(f"{op} takes {operation.arity} of one type", at)
-        if dtype.kind not in operation.kinds or dtype.arithmetic is not dtype:
+        narrow = dtype.arithmetic is not dtype
+        if dtype.kind not in operation.kinds or narrow != (op == "product"):
             parser.raise_error(f"{op} does not take {dtype}: cast it first", at)
         if op in REDUCTIONS and not reduces:
             parser.raise_error(f"{op} needs a loop to reduce over", at)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import cast as typed
 
-from irsched.dialects.dtypes import BOOL, I64, DType
+from irsched.dialects.dtypes import BOOL, F32, I64, DType
 from irsched.dialects.index import Index, Keyed, Lookup, Loop, Symbol
 from irsched.dialects.ranges import less, nonnegative, outside, substitute, within
 
@@ -20,7 +20,7 @@ class Operation:
 
     arity: int
     kinds: tuple[str, ...]
-    predicate: bool = False  # gives i1 instead of the operands' type
+    gives: DType | None = None  # instead of the operands' type
     slow: bool = False  # worth not computing twice
 
 
@@ -31,7 +31,7 @@ def _each(names: str, operation: Operation) -> dict[str, Operation]:
 _FLOATS, _NUMBERS, _BITS = ("float",), ("int", "float"), ("bool", "int")
 _ANY = ("bool", "int", "float")
 REDUCTIONS = ("sum", "prod", "amax", "amin")
-OPERATIONS = {
+ELEMENTWISE = {  # torch has each of these, by the same name
     **_each("neg abs", Operation(1, _NUMBERS)),
     **_each("floor ceil trunc round", Operation(1, _FLOATS)),
     **_each(
@@ -46,9 +46,14 @@ OPERATIONS = {
     "bitwise_not": Operation(1, _BITS),
     **_each("bitwise_and bitwise_or bitwise_xor", Operation(2, _BITS)),
     **_each("bitwise_left_shift bitwise_right_shift", Operation(2, ("int",))),
-    **_each("eq ne", Operation(2, _ANY, predicate=True)),
-    **_each("lt le gt ge", Operation(2, _NUMBERS, predicate=True)),
+    **_each("eq ne", Operation(2, _ANY, BOOL)),
+    **_each("lt le gt ge", Operation(2, _NUMBERS, BOOL)),
+}
+OPERATIONS = {
+    **ELEMENTWISE,
     **_each(" ".join(REDUCTIONS), Operation(1, _NUMBERS)),
+    "product": Operation(2, _FLOATS, F32),  # of 16-bit floats; a sum of these is a matmul
+    "philox": Operation(4, ("int",), F32, slow=True),  # (seed, counter, stream, word): in (0, 1]
 }
 
 
@@ -191,7 +196,7 @@ def apply(op: str, *args: Scalar) -> Scalar:
     if op == "lt" and (a := _as_index(args[0])) and (b := _as_index(args[1])):
         if less(a, b) or nonnegative(a - b):
             return const(less(a, b), BOOL)
-    return Scalar(op, BOOL if OPERATIONS[op].predicate else args[0].dtype, args)
+    return Scalar(op, OPERATIONS[op].gives or args[0].dtype, args)
 
 
 def identity(reduction: str, dtype: DType) -> Scalar:

@@ -22,12 +22,21 @@ from irsched.dialects.graph import (
     producer_of,
     users_of,
 )
-from irsched.dialects.nest import Nest
+from irsched.dialects.index import Loop
+from irsched.dialects.nest import (
+    Nest,
+    Store,
+    column_totals,
+    is_plain_matmul,
+    rows_per_total,
+    runs_along_rows,
+)
 from irsched.dialects.ops import KernelOp
 from irsched.dialects.races import find_race
-from irsched.dialects.scalar import OPERATIONS
+from irsched.dialects.scalar import OPERATIONS, const
 from irsched.dialects.step import EmptyOp, Step
 from irsched.dialects.types import layout_of
+from irsched.passes.column_sums import MAX_SUMS, sums_chunks, turned
 from irsched.passes.combining import Operands, combine, is_pure_copy
 from irsched.passes.editor import Editor, GraphPass, add_remarks, is_awaited, remarks_on
 from irsched.passes.merging import covers, inlined, joined, patched
@@ -46,6 +55,14 @@ def _is_fusible(step: object) -> bool:
 def _work(nest: Nest) -> int:
     real = [value.op for value in nest.values if value.op not in ("const", "cast", "index")]
     return sum(SLOW_OP if op in OPERATIONS and OPERATIONS[op].slow else 1 for op in real)
+
+
+def _flaw(nest: Nest) -> str | None:
+    if len(nest.values) > MAX_VALUES or len({x.buffer for x in nest.accesses}) > MAX_BUFFERS:
+        return "the kernel would be too large"
+    if nest.multiplies and not is_plain_matmul(nest):
+        return "a matmul would no longer stream its operands"
+    return f"the kernel would race, as {race.reason}" if (race := find_race([nest])) else None
 
 
 class _Pair:
@@ -98,6 +115,18 @@ class _Pair:
             if nest := patched(self.first, self.second, self.blank):
                 yield nest
 
+    def cross(self) -> Iterator[Nest]:
+        first, second = self.first, self.second
+        sums, rows = (first, second) if sums_chunks(first) else (second, first)
+        buffers, width = self.operands.buffers, count(rows.columns).value
+        onto = [buffers[store.buffer] for store in sums.stores if not store.per_column]
+        if width and all(isinstance(x.owner, EmptyOp) for x in onto):
+            if adding := turned(sums, count(rows.rows)):
+                pair = (adding, second) if sums is first else (first, adding)
+                for nest in joined(*pair, self.blank, self.dead):
+                    if rows_per_total(nest) and len(column_totals(nest)) * width <= MAX_SUMS:
+                        yield nest
+
 
 Method = Callable[[_Pair], Iterator[Nest]]
 
@@ -137,13 +166,8 @@ class _Fusion:
 
     def choose(self, pair: _Pair, method: Method) -> Nest | None:
         for nest in method(pair):
-            if (
-                len(nest.values) > MAX_VALUES
-                or len({x.buffer for x in nest.accesses}) > MAX_BUFFERS
-            ):
-                self.refusals[pair.kernels] = "the kernel would be too large"
-            elif race := find_race([nest]):
-                self.refusals[pair.kernels] = f"the kernel would race, as {race.reason}"
+            if flaw := _flaw(nest):
+                self.refusals[pair.kernels] = flaw
             elif obstacle := self.obstacle(*pair.kernels):
                 self.refusals[pair.kernels] = obstacle
                 return None
@@ -234,7 +258,7 @@ class _Fusion:
     def inlines(self, first: KernelOp, second: KernelOp) -> bool:
         pair = _Pair(self, first, second)
         nest = inlined(pair.first, pair.second, pair.blank)
-        return nest is not None and len(nest.values) <= MAX_VALUES and not find_race([nest])
+        return nest is not None and not _flaw(nest)
 
     def duplicate(self, kernel: KernelOp, reader: Step) -> None:
         (old, new), *_ = kernel.next_versions.items()
@@ -247,7 +271,43 @@ class _Fusion:
         for user in users_of(kernel.token):
             user.follow([twin.token])
         self.editor.settle([twin])
-        self.inherit(twin, kernel)
+        if self.waited:
+            self.waited[twin] = self.waited[kernel]
+            self.allowed[twin] = min(self.allowed[step] for step in self.editor.successors(twin))
+
+    def crosswise(self) -> None:
+        """Merges sums over columns into kernels that reduce the rows of the same data."""
+        for sums in self.kernels():
+            if not sums_chunks(sums.nests[0]):
+                continue
+            traffic = self.traffic(sums)
+            large = [
+                x for x in sums.values if 2 * traffic.get(x, 0) >= max(traffic.values(), default=1)
+            ]
+            if any(isinstance(x.owner, WaitOp) for x in large):
+                continue  # pipelining that collective would leave too few chunks in each kernel
+            near = {step for x in large for step in (producer_of(x), *users_of(x)) if step}
+            for other in self.editor.in_order(filter(_is_fusible, near)):
+                assert isinstance(other, KernelOp)
+                if other.nests[0].reductions and not runs_along_rows(other.nests[0]):
+                    first, second = sorted((sums, other), key=self.editor.position.__getitem__)
+                    if new := self.merge(first, second, _Pair.cross):
+                        self.start_from_zero(new)
+                        break
+
+    def start_from_zero(self, kernel: KernelOp) -> None:
+        for store in column_totals(kernel.nests[0]):
+            if isinstance((blank := kernel.values[store.buffer]).owner, EmptyOp):
+                loop = Loop(0, layout_of(blank).span)
+                nest = Nest([loop], (), [Store(0, loop.index, const(0, store.dtype))])
+                zeros = KernelOp.running([nest], [blank], "zeros", location=kernel.location)
+                zeros.set_label("zeros")
+                self.editor.add(zeros, near=kernel)
+                kernel.set_operands(
+                    [zeros.results[0] if x is blank else x for x in kernel.operands]
+                )
+                self.editor.settle([zeros])
+                self.inherit(zeros, kernel)
 
     def explain(self) -> None:
         for kernel in self.kernels():
@@ -274,4 +334,5 @@ class Fuse(GraphPass):
                 changes += [fusion.vertically(_Pair.join), fusion.vertically(_Pair.recompute)]
                 if not fusion.horizontally() and not any(changes):
                     break
+            fusion.crosswise()
             fusion.explain()

@@ -12,17 +12,17 @@ from xdsl.ir import SSAValue
 from irsched.dialects.arguments import Mut, Tree, map_leaves
 from irsched.dialects.graph import GraphOp
 from irsched.dialects.index import ZERO
-from irsched.dialects.layout import Layout
 from irsched.dialects.nest import Nest, normalised
-from irsched.dialects.ops import CallOp, KernelOp, MutateOp
+from irsched.dialects.ops import CallOp, MutateOp
 from irsched.dialects.races import find_race
 from irsched.dialects.ranges import CACHED
 from irsched.dialects.scalar import Rewrite, const
-from irsched.dialects.step import ConstantOp, Step, version_of
-from irsched.dialects.types import OBJECT, is_tensor, layout_of
+from irsched.dialects.step import ConstantOp, Step
+from irsched.dialects.types import is_tensor, layout_of
 from irsched.passes.editor import Editor, GraphPass, order_readers
+from irsched.passes.expansion import Expansion
 from irsched.passes.lowering import RULES
-from irsched.passes.lowering.rule import NUMBER, Declined, Tensor, require
+from irsched.passes.lowering.rule import Declined, require
 
 _SHORT = {"_to_copy": "cast", "convert_element_type": "cast", "linalg_vector_norm": "norm"}
 
@@ -58,26 +58,8 @@ class _Lowering:
     """One call on its way to a kernel."""
 
     def __init__(self, editor: Editor, call: CallOp) -> None:
-        self.editor, self.graph, self.call = editor, editor.graph, call
-        self.buffers: list[SSAValue] = []
-
-    def tensor(self, value: SSAValue) -> Tensor:
-        if (version := version_of(value)) not in self.buffers:
-            self.buffers.append(version)
-        if value.type == OBJECT:
-            return Tensor(self.buffers.index(version), NUMBER, is_number=True)
-        require(is_tensor(value))
-        layout = layout_of(value)
-        from_host = (
-            layout.device == "cpu" and layout_of(version).span.value == 1 and not layout.rank
-        )
-        require(layout.dtype.kind != "opaque" and layout.numel != ZERO)
-        require(not layout.device or (from_host and value not in self.call.written))
-        return Tensor(self.buffers.index(version), layout)
-
-    def output(self, layout: Layout) -> Tensor:
-        require(not layout.device)
-        return self.tensor(self.graph.empty(layout, self.call.label))
+        self.editor, self.call, self.expansion = editor, call, Expansion(editor, call)
+        self.buffers = self.expansion.buffers
 
     def run(self, atomics: bool) -> None:
         call, name = self.call, operator_name(self.call)
@@ -90,10 +72,11 @@ class _Lowering:
         name = name.removesuffix("_") if via_copy else name
         require(name in RULES)
         args, values = map_leaves(
-            lambda x: self.tensor(x) if isinstance(x, SSAValue) else x, (args, (*kwargs.values(),))
+            lambda x: self.expansion.tensor(x) if isinstance(x, SSAValue) else x,
+            (args, (*kwargs.values(),)),
         )
         layouts = [layout_of(call.values[0]).packed()] if via_copy else map(layout_of, call.fresh)
-        outs = tuple(map(self.output, layouts))
+        outs = tuple(map(self.expansion.new, layouts))
         if outs:
             args = (outs[0] if len(outs) == 1 else outs, *args)
         keywords = tuple(zip(kwargs, values, strict=True))
@@ -122,10 +105,7 @@ class _Lowering:
 
     def replace(self, nest: Nest, outputs: Sequence[SSAValue], name: str) -> None:
         editor, call = self.editor, self.call
-        kernel = KernelOp.running(
-            [nest], self.buffers, _SHORT.get(name, name.strip("_")), call.after, call.location
-        )
-        kernel.set_label(call.label)
+        kernel = self.expansion.kernel(nest, _SHORT.get(name, name.strip("_")))
         results = [kernel.next_versions[output] for output in outputs]
         if call.written and results:
             editor.add(kernel, near=call)

@@ -22,10 +22,19 @@ from irsched.dialects.addresses import (
     unflatten,
 )
 from irsched.dialects.dtypes import BOOL
-from irsched.dialects.index import Index, Loop, Window
+from irsched.dialects.index import ZERO, Index, Loop, Window
 from irsched.dialects.nest import Access, Nest, Store, normalised
 from irsched.dialects.ranges import CACHED
-from irsched.dialects.scalar import REDUCTIONS, Rewrite, Scalar, const, inside, walk, where
+from irsched.dialects.scalar import (
+    REDUCTIONS,
+    Rewrite,
+    Scalar,
+    const,
+    inside,
+    looked_up,
+    walk,
+    where,
+)
 
 MAX_LINKS = 4  # shared accesses tried as a way to line two nests up
 
@@ -47,11 +56,14 @@ def _value_at(store: Store, address: Index) -> tuple[Scalar, Scalar]:
     found, needed = invert(store.address, address), walk([store.value])
     if found is None or any(value.op in REDUCTIONS for value in needed):
         raise _Unforwardable
+    value = Rewrite(found.loops)(store.value)
+    indices = walk(data for x in walk([value]) for data in looked_up(x.indices))
     # In lanes that are masked off, an index would be computed from nothing and fail its check.
-    masked = found.conditions or any(isinstance(atom, Window) for atom in address.nested_atoms)
-    if masked and any(index.lookups for value in needed for index in value.indices):
+    atoms = (atom for x in indices for index in x.indices for atom in index.nested_atoms)
+    may_be_empty = any(at == ZERO for at, _ in found.conditions)
+    if (indices and may_be_empty) or any(isinstance(atom, Window) for atom in atoms):
         raise _Unforwardable
-    return _exists(found), Rewrite(found.loops)(store.value)
+    return _exists(found), value
 
 
 def _forward(

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import IntegerAttr
 
 from irsched.dialects.graph import GraphOp, Storages
-from irsched.dialects.nest import Access
+from irsched.dialects.nest import MAX_MATMULS, Access
 from irsched.dialects.ops import KernelOp
 from irsched.dialects.races import conflict
 from irsched.dialects.step import Step
@@ -26,6 +26,16 @@ MAX_OPERANDS = 400  # older drivers take 4 KB of parameters
 MAX_KINDS = 6  # of different code in one launch, whose registers all members pay for
 MAX_TRAFFIC = 256 << 20  # bytes; a longer kernel gains nothing
 LOOK_BACK = 16  # packs
+
+
+def _are_siblings(kernels: Sequence[KernelOp]) -> bool:
+    """Whether they are a few matmuls of one input."""
+    nests = [nest for kernel in kernels for nest in kernel.nests]
+    return (
+        all(nest.multiplies and nest.columns == nests[0].columns for nest in nests)
+        and sum(len(nest.reductions) for nest in nests) <= MAX_MATMULS
+        and bool(set(kernels[0].values).intersection(*(kernel.values for kernel in kernels)))
+    )
 
 
 class _Pack:
@@ -44,6 +54,9 @@ class _Pack:
     def accepts(self, kernel: KernelOp) -> bool:
         if self.closed or len(self.kinds | {kernel.target}) > MAX_KINDS:
             return False
+        if any(x.nests[0].multiplies for x in (kernel, self.kernels[0])):
+            if not _are_siblings([*self.kernels, kernel]):
+                return False  # every member would pay for a matmul's shared memory
         return len(self.accesses) + len(kernel.values) <= MAX_OPERANDS and not any(
             conflict(access, other)
             for storage, access in self.touched_by(kernel)

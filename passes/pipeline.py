@@ -22,6 +22,7 @@ from irsched.passes.elide_copies import ElideCopies
 from irsched.passes.estimate_costs import EstimateCosts
 from irsched.passes.fuse import Fuse
 from irsched.passes.lower_copies import LowerCopies
+from irsched.passes.lower_dropout import LowerDropout
 from irsched.passes.lower_to_kernels import LowerToKernels
 from irsched.passes.merge_reads import MergeReads
 from irsched.passes.pack_kernels import PackKernels
@@ -33,6 +34,7 @@ from irsched.passes.schedule import Schedule
 from irsched.passes.shuffle import Shuffle
 from irsched.passes.split import Split
 from irsched.passes.split_reductions import SplitReductions
+from irsched.passes.stream_matmuls import StreamMatmuls
 
 # They come after fusion, so that they know the real kernels and the real peak of memory.
 OVERLAP: tuple[type[GraphPass], ...] = (
@@ -47,7 +49,9 @@ DEFAULT: tuple[type[GraphPass], ...] = (
     MergeEqualCalls,  # while equal work is still easy to see
     RemoveDeadCode,
     MergeReads,
+    StreamMatmuls,
     AccumulateMatmuls,  # while the additions are still calls
+    LowerDropout,
     LowerToKernels,
     SplitReductions,  # before fusion gives a starved reduction more to do
     ElideCopies,  # before fusion, which then faces the in-place hazards that this creates

@@ -9,57 +9,46 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xdsl.ir import SSAValue
-
 from irsched.dialects.addresses import count, flatten, unflatten
 from irsched.dialects.graph import GraphOp
 from irsched.dialects.index import ZERO, Index, Loop
 from irsched.dialects.layout import Layout
-from irsched.dialects.nest import Nest, Store, normalised, runs_along_rows
+from irsched.dialects.nest import Nest, Store, runs_along_rows
 from irsched.dialects.ops import KernelOp
-from irsched.dialects.ranges import ceildiv, window
+from irsched.dialects.ranges import window
 from irsched.dialects.scalar import Rewrite, Scalar, apply, identity, inside, load, where
 from irsched.dialects.step import EmptyOp
+from irsched.passes.column_sums import chunk_size, crossing_length
 from irsched.passes.editor import Editor, GraphPass
+from irsched.passes.expansion import Expansion
 
 ENOUGH_PROGRAMS, WANTED_PROGRAMS = 256, 1024
 ROWS_PER_PROGRAM = 64  # where neighbouring rows are neighbours in memory
 
 
-def _chunk_length(nest: Nest, estimate: Callable[[Index], int]) -> int | None:
+def _chunk_length(nest: Nest, estimate: Callable[[Index], int], crossed: bool) -> int | None:
+    """`crossed` says that another kernel reduces the other way, and so may take this one in."""
     rows, columns = estimate(count(nest.rows)), estimate(count(nest.columns))
     side_by_side = min(rows, ROWS_PER_PROGRAM) if runs_along_rows(nest) else 1
     programs, shortest = -(-rows // max(1, side_by_side)), 8192 // max(1, side_by_side)
     if not programs or programs >= ENOUGH_PROGRAMS or columns < 4 * shortest:
         return None
+    if crossed and side_by_side > 1 and (length := crossing_length(rows, columns)):
+        return length
     return 1 << (max(shortest, columns * programs // WANTED_PROGRAMS) - 1).bit_length()
 
 
 def _split(editor: Editor, kernel: KernelOp, length: int) -> None:
-    (nest,), graph, buffers = kernel.nests, editor.graph, list(kernel.values)
-    total, made = count(nest.columns), []
-    chunks = ceildiv(total, length)
-    if total.value is None:  # a fixed number of chunks keeps the second kernel small
-        chunks = Index.of(-(-graph.estimate(total) // length))
-        size = ceildiv(total, chunks * 16) * 16
-    else:
-        size = Index.of(length)
-
-    def emit(part: Nest) -> KernelOp:
-        new = KernelOp.running(
-            [normalised(part)], buffers, kernel.target, kernel.after, kernel.location
-        )
-        new.set_label(kernel.label)
-        made.append(new)
-        return new
+    (nest,), expansion = kernel.nests, Expansion(editor, kernel, kernel.values)
+    total = count(nest.columns)
+    chunks = Index.of(-(-editor.graph.estimate(total) // length))
+    # A fixed number of chunks keeps the second kernel small.
+    size = Index.of(length) if total.value else chunk_size(total, chunks)
 
     def stored(rows: tuple[Loop, ...], column: Loop, value: Scalar) -> int:
-        buffer: SSAValue = graph.empty(Layout.contiguous(value.dtype, [count(rows)]), "partial")
-        buffers.append(buffer)
-        new = emit(Nest(rows, [column], [Store(len(buffers) - 1, flatten(rows), value)]))
-        editor.add(new, near=kernel)
-        buffers[-1] = new.next_versions[buffer]
-        return len(buffers) - 1
+        buffer = expansion.new(Layout.contiguous(value.dtype, [count(rows)]), "partial").buffer
+        expansion.run(Nest(rows, [column], [Store(buffer, flatten(rows), value)]), kernel.target)
+        return buffer
 
     chunk = Loop(max(loop.axis for loop in nest.loops) + 1, chunks)
     within, across = Loop(0, size, inner=True), Loop(0, chunks, inner=True)
@@ -74,11 +63,22 @@ def _split(editor: Editor, kernel: KernelOp, length: int) -> None:
         partial = load(partials, dtype, across.index * count(nest.rows) + row)
         result = load(stored(nest.rows, across, apply(op, partial)), dtype, row)
         chunked.values[reduction.key] = finished.values[reduction.key] = result
-    last = emit(nest.with_stores([store.rewritten(finished) for store in nest.stores]))
+    rest = nest.with_stores([store.rewritten(finished) for store in nest.stores])
+    last = expansion.kernel(rest, kernel.target)
     for step in editor.successors(kernel):
         if kernel.token in step.after:
-            step.follow(new.token for new in made)
+            step.follow(new.token for new in expansion.made)
     editor.replace([kernel], last, near=kernel)
+
+
+def _can_split(kernel: KernelOp) -> bool:
+    nest, *others = kernel.nests
+    return (
+        bool(nest.reductions)
+        and not (others or nest.multiplies or count(nest.rows) == ZERO)
+        and all(isinstance(version.owner, EmptyOp) for version in kernel.overwritten)
+        and not any(index.lookups for index in nest.indices)
+    )
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,10 @@ class SplitReductions(GraphPass):
 
     def run(self, graph: GraphOp) -> None:
         with Editor(graph) as editor:
-            for step in editor.steps():
-                if isinstance(step, KernelOp) and len(step.nests) == 1:
-                    (nest,) = step.nests
-                    plain = all(isinstance(version.owner, EmptyOp) for version in step.overwritten)
-                    plain &= not any(index.lookups for index in nest.indices)
-                    if nest.reductions and plain and count(nest.rows) != ZERO:
-                        if length := _chunk_length(nest, graph.estimate):
-                            _split(editor, step, length)
+            kernels = [x for x in editor.steps() if isinstance(x, KernelOp) and _can_split(x)]
+            shapes = {(count(x.nests[0].rows), count(x.nests[0].columns)) for x in kernels}
+            for kernel in kernels:
+                (nest,) = kernel.nests
+                crossed = (count(nest.columns), count(nest.rows)) in shapes
+                if length := _chunk_length(nest, graph.estimate, crossed):
+                    _split(editor, kernel, length)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -26,7 +26,7 @@ from irsched.backend.triton_kernel import (
 from irsched.backend.triton_nest import Pointer
 from irsched.dialects.addresses import count
 from irsched.dialects.arguments import Tree
-from irsched.dialects.collectives import Collective, WaitOp
+from irsched.dialects.collectives import Collective, PointToPoint, WaitOp
 from irsched.dialects.errors import place
 from irsched.dialects.graph import GraphOp, ReturnOp, Storages, uses_of
 from irsched.dialects.index import Index, Symbol
@@ -35,6 +35,7 @@ from irsched.dialects.nest import Nest
 from irsched.dialects.ops import (
     AssertOp,
     CallOp,
+    ControlDepsOp,
     FreeOp,
     ItemOp,
     KernelOp,
@@ -96,9 +97,7 @@ class Module:
 
 def _shifted(kernel: KernelOp) -> tuple[tuple[Nest, ...], dict[Pointer, int]]:
     """Moves large offsets into the pointers, so that the chunks of a buffer share code."""
-    if len(kernel.nests) > 1:
-        return kernel.nests, {}
-    offsets = shared_offsets(nest := kernel.nests[0])
+    offsets = shared_offsets(*kernel.nests)
     dtypes = Counter(buffer for buffer, _ in offsets)
     shifts = {
         (buffer, dtype): offset // 16 * 16
@@ -106,8 +105,22 @@ def _shifted(kernel: KernelOp) -> tuple[tuple[Nest, ...], dict[Pointer, int]]:
         if offset >= MIN_SHIFT and dtypes[buffer] == 1
         if dtype is layout_of(kernel.values[buffer]).dtype
     }
-    nests = (rebased(nest, tuple(shifts.items())),) if shifts else kernel.nests
+    if not shifts:
+        return kernel.nests, {}
+    nests = tuple(rebased(nest, tuple(shifts.items())) for nest in kernel.nests)
     return (kernel.nests, {}) if find_race(nests) else (nests, shifts)
+
+
+def _beside_nothing(graph: GraphOp) -> Iterator[Collective]:
+    """Collectives that gain nothing from a stream of their own, and save the way there and back."""
+    in_flight = 0
+    for step, following in pairwise(
+        x for x in graph.steps if not isinstance(x, ControlDepsOp | FreeOp)
+    ):
+        if isinstance(step, Collective) and not isinstance(step, PointToPoint):
+            if following is step.finisher and not in_flight:
+                yield step
+        in_flight += isinstance(step, Collective) - isinstance(step, WaitOp)
 
 
 class _Emitter:
@@ -120,6 +133,7 @@ class _Emitter:
             "empty, view, conform = runtime.allocator(device), runtime.view, runtime.conform"
         ]
         self.lines: list[str] = []
+        self.alone = set(_beside_nothing(graph))
         self.bound: dict[SSAValue, list[tuple[Symbol, int]]] = {}
         for symbol, (value, position) in graph.binders().items():
             self.bound.setdefault(value, []).append((symbol, position))
@@ -343,6 +357,7 @@ class _Emitter:
     def start(self, start: Collective) -> None:
         settings = start.settings
         group = self.variables["group", settings.pop("group"), settings.pop("ranks")]
+        settings |= {"overlap": False} if start in self.alone else {}
         buffers = [tuple(side) for side in (start.written, start.read) if side]
         call = (
             f"c10d.{start.name.removeprefix('irs.')}({group}, {self.arguments(buffers, settings)})"
@@ -351,8 +366,11 @@ class _Emitter:
         self.statement(start, f"{self.variables[start]} = {call}")
 
     def wait(self, wait: WaitOp) -> None:
-        self.statement(wait, f"{self.variables[wait.start]}.wait()")
-        self.lines.append(f"del {self.variables[wait.start]}")
+        work = self.variables[wait.start]
+        self.statement(
+            wait, f"c10d.finish({work})" if wait.start in self.alone else f"{work}.wait()"
+        )
+        self.lines.append(f"del {work}")
 
 
 def emit(graph: GraphOp, machine: Machine = GPU) -> Module:

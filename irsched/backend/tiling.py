@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 
 from irsched.dialects.addresses import count
 from irsched.dialects.dtypes import DType
-from irsched.dialects.index import Index, Loop, Symbol
+from irsched.dialects.index import ONE, Index, Loop, Symbol
 from irsched.dialects.nest import (
     Access,
     Nest,
     Store,
     fastest_loop,
+    is_plain_matmul,
     normalised,
+    rows_per_total,
     runs_along_rows,
     unrolled,
 )
@@ -22,6 +24,7 @@ from irsched.dialects.ranges import ceildiv, mod
 from irsched.dialects.scalar import Scalar
 
 MAX_UNROLLED, MAX_UNROLLED_VALUES = 8, 600
+STAGES = 4  # of a matmul's operands that are on their way at once
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Machine:
     smallest: int  # elements in a block
     largest: int
     held: int  # columns of a reduction that are loaded only once
+    shared_bytes: int = 96 << 10  # for one program; every GPU since Ampere has that much
+
+    def block(self, elements: int) -> int:
+        return min(self.largest, max(self.smallest, _at_least(elements / self.programs)))
 
 
 GPU = Machine(programs=512, smallest=128, largest=1024, held=16384)
@@ -101,6 +108,33 @@ class Tiling:
         return blocks if self.nest.columns else blocks * self.inner_blocks
 
 
+@dataclass(frozen=True)
+class MatmulTiling(Tiling):
+    """The streamed operand runs along `outer` and the small one along `inner`.
+
+    A program has one value of the loops `batch`, which they share, and `depth` columns at a time.
+    """
+
+    batch: tuple[Loop, ...] = ()
+    depth: int = 16
+
+    @property
+    def programs(self) -> Index:
+        return count(self.batch) * ceildiv(count(self.outer), self.block) * self.inner_blocks
+
+
+@dataclass(frozen=True)
+class ChunkTiling(Tiling):
+    """A program loops over `length` whole rows, a block at a time, and keeps their totals."""
+
+    length: Index = ONE
+    stages: int = 2
+
+    @property
+    def programs(self) -> Index:
+        return ceildiv(count(self.outer), self.length)
+
+
 def _at_least(n: float) -> int:
     """The next power of two."""
     return 1 << max(0, int(n) - 1).bit_length()
@@ -145,8 +179,7 @@ def _simplest_plan(nest: Nest) -> Plan:
 def _pointwise(
     nest: Nest, guard: Scalar | None, machine: Machine, estimate: Callable[[Index], int]
 ) -> Tiling:
-    size = estimate(count(nest.rows))
-    block = min(machine.largest, max(machine.smallest, _at_least(size / machine.programs)))
+    block = machine.block(estimate(count(nest.rows)))
     if (most := max(map([s.buffer for s in nest.stores].count, nest.written))) > 2:
         block = max(min(block, machine.smallest), 2 * block // _at_least(most))
     interleaved = bool(nest.rows and not guard and _runs(nest))
@@ -190,8 +223,37 @@ def _by_rows(chosen: Plan, machine: Machine, estimate: Callable[[Index], int]) -
     return Tiling(nest, chosen.guard, nest.rows, nest.columns, block, width, warps)
 
 
+def _matmul(nest: Nest, machine: Machine, estimate: Callable[[Index], int]) -> Tiling | None:
+    small, streamed = ({x.args[0].args[n] for x in nest.reductions} for n in (0, 1))
+    few, many = (frozenset().union(*(x.loops for x in side)) for side in (small, streamed))
+    outer = tuple(loop for loop in nest.rows if loop not in few)
+    inner = tuple(loop for loop in nest.rows if loop in few - many)
+    batch = tuple(loop for loop in nest.rows if loop in few & many)
+    if not outer or not (inner or any(fastest_loop(x.address) in outer for x in streamed)):
+        return None  # an ordinary reduction of rows reads as fast
+    block, width = 64, max(16, min(64, _at_least(estimate(count(inner)))))
+    fits = machine.shared_bytes // (STAGES * 2 * (block * len(streamed) + width * len(small)))
+    depth = max(16, min(_at_least(fits + 1) // 2, _at_least(estimate(count(nest.columns)))))
+    inner = inner or (Loop(len(nest.loops), ONE),)
+    return MatmulTiling(nest, None, outer, inner, block, width, batch=batch, depth=depth)
+
+
+def _by_chunks(nest: Nest, length: Index, estimate: Callable[[Index], int]) -> Tiling:
+    width = _at_least(estimate(count(nest.columns)))
+    block = max(1, min(2048 // width, _at_least(estimate(length))))
+    warps = max(4, min(16, block * width // 512))
+    return ChunkTiling(nest, None, nest.rows, nest.columns, block, width, warps, length=length)
+
+
 def tile(nest: Nest, machine: Machine, estimate: Callable[[Index], int]) -> Tiling:
     chosen = _simplest_plan(nest)
-    if chosen.nest.columns:
-        return _by_rows(chosen, machine, estimate)
-    return _pointwise(chosen.nest, chosen.guard, machine, estimate)
+    nest = chosen.nest
+    if not nest.columns:
+        return _pointwise(nest, chosen.guard, machine, estimate)
+    if not chosen.guard:
+        if is_plain_matmul(nest) and (tiling := _matmul(nest, machine, estimate)):
+            return tiling
+        held = 0 < (count(nest.columns).value or 0) <= GPU.held
+        if held and (length := rows_per_total(nest)):
+            return _by_chunks(nest, length, estimate)
+    return _by_rows(chosen, machine, estimate)

@@ -10,7 +10,8 @@ from textwrap import indent
 
 from irsched.backend.names import Names
 from irsched.backend.tiling import Machine, Tiling, tile
-from irsched.backend.triton_nest import INDEX_TYPES, LOCALS, NestWriter, Pointer, spell_index
+from irsched.backend.triton_loops import write_nest
+from irsched.backend.triton_nest import INDEX_TYPES, LOCALS, Pointer, spell_index
 from irsched.backend.triton_scalars import pointer_type
 from irsched.dialects.addresses import count
 from irsched.dialects.index import ZERO, Index, Symbol, total
@@ -68,10 +69,10 @@ def _function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str
     )
 
 
-def shared_offsets(nest: Nest) -> dict[Pointer, int]:
+def shared_offsets(*nests: Nest) -> dict[Pointer, int]:
     """The least address that each pointer reaches, where that is fixed."""
     offsets: dict[Pointer, int] = {}
-    for access in nest.accesses:
+    for access in (access for nest in nests for access in nest.accesses):
         least, _ = bounds(access.address) or (ZERO, ZERO)
         offset, key = max(0, least.value or 0), (access.buffer, access.dtype)
         offsets[key] = min(offset, offsets.get(key, offset))
@@ -123,7 +124,7 @@ def _families(
         nest = rebased(tiling.nest, tuple(offsets.items()))
         used, rows = [pointer for pointer in offsets if pointer in pointers], count(tiling.outer)
         local = {pointer: f"p{n}" for n, pointer in enumerate(used)}
-        lines = NestWriter(replace(tiling, nest=nest), local, numbers, wide, "rows").write()
+        lines = write_nest(replace(tiling, nest=nest), local, numbers, wide, "rows")
         # Members that share code share what Triton may assume about alignment.
         aligned = [mod(rows, 16).value == 0, *(offsets[pointer] % 16 == 0 for pointer in used)]
         key = (*lines, *(dtype for _, dtype in used), *aligned, bool(rows.symbols))
@@ -185,13 +186,19 @@ def write_kernel(
     types |= {symbol.name: "int" for symbol in signature.symbols}
     if len(signature.nests) == 1:
         tilings, helpers = [tile(signature.nests[0], machine, estimate)], ""
-        body = NestWriter(tilings[0], pointers, numbers, signature.wide).write()
+        body = write_nest(tilings[0], pointers, numbers, signature.wide)
     else:
         # Together the nests fill the GPU, and with one block size more of them share code.
         if machine.smallest > 1:
-            machine = replace(machine, programs=1, smallest=machine.largest)
+            block = machine.block(sum(estimate(count(nest.loops)) for nest in signature.nests))
+            machine = replace(machine, programs=1, smallest=block, largest=block)
         tilings = [tile(nest, machine, estimate) for nest in signature.nests]
         families = _families(tilings, pointers, numbers, signature.wide)
+        if len(families) > 1 and any(nest.multiplies for nest in signature.nests):
+            # Triton gives each branch shared memory of its own.
+            machine = replace(machine, shared_bytes=machine.shared_bytes // len(families))
+            tilings = [tile(nest, machine, estimate) for nest in signature.nests]
+            families = _families(tilings, pointers, numbers, signature.wide)
         shared = [*numbers.values(), *(symbol.name for symbol in signature.symbols)]
         body, helpers = _dispatch(name, families, shared, signature.wide, functions)
     declared = ", ".join(f'{parameter}="{kind}"' for parameter, kind in types.items())

@@ -13,11 +13,25 @@ from irsched.dialects.dtypes import BOOL, DType
 from irsched.dialects.index import Atom, FloorDiv, Index, Lookup, Loop, Max, Mod, Window
 from irsched.dialects.nest import Access, Store
 from irsched.dialects.ranges import less, mod, nonnegative
-from irsched.dialects.scalar import REDUCTIONS, Scalar, identity, looked_up, walk
+from irsched.dialects.scalar import REDUCTIONS, Scalar, identity, looked_up
 
 Pointer = tuple[int, DType]  # a buffer, seen as elements of one type
 INDEX_TYPES = {True: "tl.int64", False: "tl.int32", None: "tl.int64 if WIDE else tl.int32"}
-LOCALS = ("pid", "rows", "row", "row_ok", "col", "col_ok", "start", "guard", "WIDE", "first")
+LOCALS = (
+    "pid",
+    "rows",
+    "row",
+    "row_ok",
+    "col",
+    "col_ok",
+    "start",
+    "guard",
+    "WIDE",
+    "first",
+    "term",
+    "term_ok",
+    "batch",
+)
 
 
 def spell_index(index: Index, other: Callable[[Atom], str], wide: bool = False) -> str:
@@ -63,16 +77,14 @@ class NestWriter:
         self.row_mask: list[str] = []
         self.column_mask: list[str] = []
         self.guarded: list[str] = []
-        self.loops_columns = bool(self.nest.columns) and tiling.inner_blocks.value != 1
+        self.rounded = scalars.only_rounded(self.nest)
         runs = tiling.runs
         self.load_runs = {x.key: run for run in runs for x in run.lanes if isinstance(x, Scalar)}
         self.store_runs = [run for run in runs if isinstance(run.lanes[-1], Store)]
 
     def write(self) -> list[str]:
-        self.place_rows()
-        if self.tiling.inner and not self.loops_columns:
-            start = f"pid % {self.index(self.tiling.inner_blocks, True)} * {self.tiling.width} + "
-            self.place_columns("" if self.tiling.inner_blocks.value == 1 else start)
+        self.widened("pid")
+        self.place()
         if not (guard := self.tiling.guard):
             self.body()
             return self.lines
@@ -86,18 +98,12 @@ class NestWriter:
             self.body()
         return self.lines
 
+    def place(self) -> None:
+        self.place_tile("pid", self.tiling.inner_blocks)
+
     def body(self) -> None:
-        nest = self.nest
-        if self.loops_columns:
-            self.reduce_in_loops()
-        by_column = [store for store in nest.stores if store.per_column and self.loops_columns]
-        rest = [store for store in nest.stores if store not in by_column]
-        self.compute(x for x in nest.values if not (x.per_column and self.loops_columns))
-        if by_column:
-            with self.column_loop():
-                self.store(by_column)
-        if rest:
-            self.store(rest)
+        self.compute(self.nest.values)
+        self.store(self.nest.stores)
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
@@ -113,11 +119,15 @@ class NestWriter:
         if self.wide is not False:
             self.line(f"{'    ' * (self.wide is None)}{name} = {name}.to(tl.int64)")
 
-    def place_rows(self) -> None:
+    def place_tile(self, number: str, across: Index) -> None:
+        """Of tiles that stand `across` side by side."""
+        wide, blocks = across.value != 1, self.index(across, True)
+        self.place_rows(f"{number} // {blocks}" if wide else number)
+        if self.tiling.inner:
+            self.place_columns(f"{number} % {blocks} * {self.tiling.width} + " * wide)
+
+    def place_rows(self, block: str) -> None:
         tiling = self.tiling
-        self.widened("pid")
-        spread = not self.nest.columns and tiling.inner_blocks.value != 1
-        block = f"pid // {self.index(tiling.inner_blocks, True)}" if spread else "pid"
         lanes = f"tl.arange(0, {tiling.block}){'[:, None]' * bool(tiling.inner)}"
         self.line(f"row = {block}{f' * {tiling.block}' * (tiling.block > 1)} + {lanes}")
         if self.rows or mod(count(tiling.outer), tiling.block).value != 0:
@@ -147,32 +157,6 @@ class NestWriter:
         self.indent += "    "
         yield
         self.indent, self.names = outside
-
-    @contextmanager
-    def column_loop(self) -> Iterator[None]:
-        columns = self.index(count(self.tiling.inner))
-        with self.block(f"for start in range(0, {columns}, {self.tiling.width}):"):
-            self.place_columns("start + ")
-            yield
-
-    def reduce_in_loops(self) -> None:
-        """One pass over the columns for each layer of reductions."""
-        depth: dict[str, int] = {}
-        for value in self.nest.values:
-            below = max((depth[x.key] for x in value.inputs), default=0)
-            depth[value.key] = below + (value.op in REDUCTIONS)
-        for layer in sorted({depth[x.key] for x in self.nest.reductions}):
-            reductions = [x for x in self.nest.reductions if depth[x.key] == layer]
-            self.compute(x for x in walk(r.args[0] for r in reductions) if not x.per_column)
-            starts = [self.whole(self.value(identity(x.op, x.dtype))) for x in reductions]
-            totals = [self.fresh(start, "a") for start in starts]
-            with self.column_loop():
-                self.compute(reduction.args[0] for reduction in reductions)
-                for reduction, total in zip(reductions, totals, strict=True):
-                    combined = scalars.combination(reduction.op, total, self.term(reduction))
-                    self.line(f"{total} = {combined}")
-            for x, total in zip(reductions, totals, strict=True):
-                self.names[x.key] = self.fresh(scalars.across_columns(x.op, total, x.dtype))
 
     def whole(self, text: str, columns: bool = True) -> str:
         width = f", {self.tiling.width if columns else 1}" if self.tiling.inner else ""
@@ -261,7 +245,7 @@ class NestWriter:
         if value.op in REDUCTIONS:
             return scalars.across_columns(value.op, self.term(value), value.dtype)
         if value.op != "load":
-            return scalars.operation(value, self.value)
+            return scalars.operation(value, self.value, value.key in self.rounded)
         if value.buffer in self.numbers:
             number = self.numbers[value.buffer]
             return (
@@ -322,7 +306,7 @@ class NestWriter:
             statements.append(self.stored(lanes[0], pointer, self.joined(lanes), mask))
         for store in stores:
             if not any(store in run.lanes for run in self.store_runs):
-                columns = bool(self.tiling.inner) and (store.per_column or not self.nest.columns)
+                columns = any(store.per_column or not x.inner for x in self.tiling.inner)
                 pointer = self.pointer(store)
                 if self.axes(store.address.loops) != (True, columns):
                     pointer = self.whole(pointer, columns)

@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from irsched.dialects.dtypes import BOOL, F32, F64, U8, DType
-from irsched.dialects.scalar import Scalar
+from irsched.dialects.dtypes import BF16, BOOL, F32, F64, U8, DType
+from irsched.dialects.nest import Nest
+from irsched.dialects.scalar import Scalar, const
+
+LOWEST = const(-(2.0**128) + 2.0**104, F32)
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*"},
@@ -22,11 +25,12 @@ _FORMS: dict[str | tuple[str, object], str] = {
     "where": "tl.where({}, {}, {})",
     "round": "libdevice.nearbyint({})",
     "sigmoid": "1 / (1 + libdevice.exp(-{}))",
+    "product": "{}.to(tl.float32) * {}.to(tl.float32)",
+    "philox": "prelude.philox({}, {}, {}, {})",
     ("neg", "int"): "-{}",
     ("neg", "float"): "{} * -1.0",  # Triton subtracts from zero, which loses the sign of zero
     ("pow", "int"): "prelude.power({}, {})",
     ("fmod", "int"): "prelude.fmod({}, {})",
-    ("div", F32): "tl.div_rn({}, {})",
     ("div", F64): "{} / {}",
     ("sqrt", F32): "tl.sqrt_rn({})",
 }
@@ -75,7 +79,34 @@ def _is_plain_number(value: Scalar) -> bool:
     return 1e-30 < abs(value.number) < 2**31 or repr(value.number) in ("0", "0.0")
 
 
-def operation(value: Scalar, name: Callable[[Scalar], str]) -> str:
+def only_rounded(nest: Nest) -> set[str]:
+    """The values that are used only once they are rounded to bfloat16."""
+    uses = [
+        (x.key, value.op == "cast" and value.dtype is BF16)
+        for value in nest.values
+        for x in value.inputs
+    ]
+    uses += [(store.value.key, False) for store in nest.stores]
+    return {key for key, _ in uses} - {key for key, rounds in uses if not rounds}
+
+
+def _division(value: Scalar, a: str, b: str, rounded: bool) -> str:
+    """All forms give the correctly rounded result. The general one is slow."""
+    dividend, divisor = value.args
+    if (
+        divisor.op == "const"
+        and math.frexp(divisor.number)[0] == 0.5
+        and 1e-9 < divisor.number < 1e9
+    ):
+        return f"{a} * {1 / divisor.number!r}"
+    if rounded and all(x.op == "cast" and x.args[0].dtype is BF16 for x in value.args):
+        return f"{a} / {b}"  # its error is far below the distance of such a quotient from any tie
+    if divisor.loops < dividend.loops and not divisor.per_column:
+        return f"prelude.divide_many({a}, {b})"
+    return f"tl.div_rn({a}, {b})"
+
+
+def operation(value: Scalar, name: Callable[[Scalar], str], rounded: bool) -> str:
     if value.op == "cast":
         return _cast(name(value.args[0]), value.args[0].dtype, value.dtype)
     if value.op in _INFIX:
@@ -83,6 +114,8 @@ def operation(value: Scalar, name: Callable[[Scalar], str]) -> str:
         a, b = (repr(x.number) if mixed and _is_plain_number(x) else name(x) for x in value.args)
         return f"{a} {_INFIX[value.op]} {b}"
     names, dtype = list(map(name, value.args)), value.args[-1].dtype
+    if (value.op, dtype) == ("div", F32):
+        return _division(value, names[0], names[1], rounded)
     for key in (value.op, (value.op, dtype.kind), (value.op, dtype)):
         if key in _FORMS:
             return _FORMS[key].format(*names)
@@ -95,6 +128,7 @@ def combination(reduction: str, a: str, b: str) -> str:
         "prod": "{} * {}",
         "amax": _FORMS["maximum"],
         "amin": _FORMS["minimum"],
+        "softmax": "prelude.softmax_step({}, {})",
     }
     return forms[reduction].format(a, b)
 

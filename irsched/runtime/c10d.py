@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _resolve_process_group
+from torch._C._distributed_c10d import AllgatherOptions, _resolve_process_group
 
 Group = Any  # a ProcessGroup, whose stubs lack some of its methods
 Buffers = list[Tensor]
@@ -30,10 +30,20 @@ def group(name: str, ranks: int) -> Group:
 
 
 @cache
-def _reducing(kind: type, op: str) -> Any:
+def _options(kind: type, overlap: bool, op: str | None = None, root: int | None = None) -> Any:
     options = kind()
-    options.reduceOp = getattr(dist.ReduceOp, op.upper())
+    options.asyncOp = overlap
+    if op is not None:
+        options.reduceOp = getattr(dist.ReduceOp, op.upper())
+    if root is not None:
+        options.rootRank = root
     return options
+
+
+def finish(work: Any) -> None:
+    """For a collective with `overlap=False`. NCCL runs it on the current stream, with no work."""
+    if work is not None:
+        work.wait()
 
 
 def _flat(buffers: Buffers) -> Buffers:
@@ -41,20 +51,23 @@ def _flat(buffers: Buffers) -> Buffers:
     return [buffer if buffer.dim() == 1 else buffer.view(-1) for buffer in buffers]
 
 
-def all_reduce(group: Group, buffers: Buffers, op: str) -> Any:
+def all_reduce(group: Group, buffers: Buffers, op: str, overlap: bool = True) -> Any:
     if len(buffers) == 1:
-        return group.allreduce(buffers, _reducing(dist.AllreduceOptions, op))
-    return group.allreduce_coalesced(buffers, _reducing(dist.AllreduceCoalescedOptions, op))
+        return group.allreduce(buffers, _options(dist.AllreduceOptions, overlap, op))
+    return group.allreduce_coalesced(buffers, _options(dist.AllreduceCoalescedOptions, overlap, op))
 
 
-def all_gather(group: Group, outputs: Buffers, inputs: Buffers) -> Any:
+def all_gather(group: Group, outputs: Buffers, inputs: Buffers, overlap: bool = True) -> Any:
+    options = _options(AllgatherOptions, overlap)
     if len(inputs) == 1:
-        return group._allgather_base(*_flat(outputs + inputs))
-    return group.allgather_into_tensor_coalesced(_flat(outputs), _flat(inputs))
+        return group._allgather_base(*_flat(outputs + inputs), options)
+    return group.allgather_into_tensor_coalesced(_flat(outputs), _flat(inputs), options)
 
 
-def reduce_scatter(group: Group, outputs: Buffers, inputs: Buffers, op: str) -> Any:
-    options = _reducing(dist.ReduceScatterOptions, op)
+def reduce_scatter(
+    group: Group, outputs: Buffers, inputs: Buffers, op: str, overlap: bool = True
+) -> Any:
+    options = _options(dist.ReduceScatterOptions, overlap, op)
     if len(inputs) == 1:
         return group._reduce_scatter_base(*_flat(outputs + inputs), options)
     return group.reduce_scatter_tensor_coalesced(_flat(outputs), _flat(inputs), options)
@@ -77,6 +90,7 @@ def all_to_all(
     inputs: Buffers,
     output_splits: Sequence[int] | None = None,
     input_splits: Sequence[int] | None = None,
+    overlap: bool = True,
 ) -> Any:
     (output,), (source,), ranks = outputs, inputs, group.size()
     return group.alltoall_base(
@@ -84,14 +98,12 @@ def all_to_all(
         source,
         _checked("output", output_splits, output, ranks),
         _checked("input", input_splits, source, ranks),
-        dist.AllToAllOptions(),
+        _options(dist.AllToAllOptions, overlap),
     )
 
 
-def broadcast(group: Group, buffers: Buffers, peer: int) -> Any:
-    options = dist.BroadcastOptions()
-    options.rootRank = peer
-    return group.broadcast(buffers, options)
+def broadcast(group: Group, buffers: Buffers, peer: int, overlap: bool = True) -> Any:
+    return group.broadcast(buffers, _options(dist.BroadcastOptions, overlap, root=peer))
 
 
 def send(group: Group, buffers: Buffers, peer: int, tag: int | None = None) -> Any:

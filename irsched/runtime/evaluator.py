@@ -24,8 +24,9 @@ from irsched.dialects.index import (
     Window,
     evaluate,
 )
-from irsched.dialects.nest import Access, Nest, Store
+from irsched.dialects.nest import Access, Nest, Store, is_plain_matmul
 from irsched.dialects.scalar import REDUCTIONS, Scalar, identity, looked_up
+from irsched.runtime.philox import philox
 from irsched.runtime.tensors import view_as
 
 
@@ -119,6 +120,15 @@ class _Evaluation:
             Tensor, getattr(flat, value.op)(-1).to(term.dtype).view(self.shape(value.loops))
         )
 
+    def matmul(self, value: Scalar) -> Tensor:
+        """Without the products, which are as many times larger than an operand as it has rows."""
+        rows, factors = len(self.nest.rows), value.args[0].args
+        spread = (
+            self.values[x.key].expand(self.shape({*x.loops, *self.nest.columns})) for x in factors
+        )
+        total = torch.einsum("...k,...k->...", *(x.flatten(rows).float() for x in spread))
+        return total.reshape(self.shape(value.loops))
+
     def compute(self, value: Scalar) -> Tensor:
         args, dtype = [self.values[arg.key] for arg in value.args], torch_dtype(value.dtype)
         match value.op:
@@ -132,6 +142,10 @@ class _Evaluation:
                 return self.inside(*value.indices)
             case "cast":
                 return args[0].to(dtype)
+            case "philox":
+                return philox(*args)
+            case "product":
+                return args[0].float() * args[1].float()
         if value.op in REDUCTIONS:
             return self.reduced(value, args[0])
         return cast(Tensor, getattr(torch, value.op)(*args))
@@ -151,11 +165,14 @@ class _Evaluation:
         nest = self.nest
         if not all(self.extents[loop] for loop in nest.rows):
             return
-        uses = Counter(x.key for value in nest.values for x in value.inputs)
+        sums = set(nest.reductions if is_plain_matmul(nest) else ())
+        inputs = {x: (x.args[0] if x in sums else x).inputs for x in nest.values}
+        uses = Counter(x.key for value in nest.values for x in inputs[value])
         uses.update(x.key for s in nest.stores for x in (s.value, *looked_up([s.address])))
         for value in nest.values:
-            self.values[value.key] = self.compute(value)
-            for used in value.inputs:
+            if uses[value.key]:
+                self.values[value.key] = (self.matmul if value in sums else self.compute)(value)
+            for used in inputs[value]:
                 uses[used.key] -= 1
                 if not uses[used.key]:
                     del self.values[used.key]

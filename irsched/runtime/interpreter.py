@@ -197,6 +197,15 @@ class _Builder(_Stock):  # type: ignore[misc]
         result = op(_numbers(lhs), _numbers(rhs))
         return _handle(result, tl.int1 if result.dtype == bool else lhs.dtype.scalar)
 
+    def create_fma(self, a: TensorHandle, b: TensorHandle, c: TensorHandle) -> TensorHandle:
+        return _handle(
+            _numbers(a).astype(np.longdouble) * _numbers(b) + _numbers(c), c.dtype.scalar
+        )
+
+    def create_dot(self, a: TensorHandle, b: TensorHandle, c: TensorHandle, *rest: Any) -> Any:
+        product = np.matmul(_numbers(a), _numbers(b), dtype=c.data.dtype)
+        return TensorHandle(product + c.data, c.dtype.scalar)
+
     def create_maxnumf(self, lhs: TensorHandle, rhs: TensorHandle) -> TensorHandle:
         return self.binary_op(lhs, rhs, np.fmax)
 

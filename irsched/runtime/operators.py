@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from irsched.dialects.errors import IRError
+from irsched.runtime.philox import philox_state
 
 _OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ xor not_"
 _MATH = "ceil floor trunc sqrt log2 sin cos tan sinh cosh tanh asin acos atan"
@@ -33,7 +34,7 @@ _BINDINGS = {
     f"aten.{name}.{overload}": getattr(torch, name)
     for name in ("mm", "addmm", "bmm", "baddbmm")
     for overload in ("default", "out")
-}
+} | {"irsched.philox_state": philox_state}
 
 
 def operator(target: str) -> Callable[..., Any]:

@@ -127,3 +127,40 @@ def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         square *= square
         bits >>= 1
     return result
+
+
+@triton.jit
+def divide_many(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """As `div_rn`, for many float32 dividends that share a divisor, by Markstein's correction."""
+    # Scaling keeps the reciprocal a normal number.
+    scale = tl.where(tl.abs(b) < 1e-20, 2.0**48, tl.where(tl.abs(b) > 1e20, 2.0**-48, 1.0))
+    x, y = a * scale, b * scale
+    reciprocal = tl.div_rn(1.0, y)
+    estimate = x * reciprocal
+    error = tl.fma(y * -1.0, estimate, x)
+    exact = tl.fma(error, reciprocal, estimate)
+    return tl.where((error == 0) | (exact != exact), estimate, exact)
+
+
+@triton.jit
+def softmax_step(top: tl.tensor, total: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Takes `x` into a maximum, which starts finite, and the sum of exponentials below it."""
+    ratio = libdevice.exp(tl.abs(x - top) * -1.0)
+    return maximum(top, x), tl.where(x > top, tl.fma(total, ratio, 1.0), total + ratio)
+
+
+@triton.jit
+def softmax_across(tops: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    top = tl.reduce(tops, 1, maximum)[:, None]
+    total = tl.sum(totals * libdevice.exp(tops - top), 1)[:, None]
+    return tl.where(total == 0, float("-inf"), top), tl.where(total == 0, float("nan"), total)
+
+
+@triton.jit
+def philox(seed: tl.tensor, counter: tl.tensor, stream: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """One of the four numbers that curand_uniform4 gives. Neighbours in a thread share the work."""
+    count, thread = _promote(counter, stream)
+    low, high = count.to(tl.uint32), (count >> 32).to(tl.uint32)
+    a, b, c, d = tl.philox(seed, low, high, thread.to(tl.uint32), (thread >> 32).to(tl.uint32))
+    bits = tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d))
+    return bits.to(tl.float32) * 2.0**-32 + 2.0**-33

@@ -10,8 +10,7 @@ from typing import Any
 from irsched.dialects.dtypes import BOOL, F32, F64, I32, I64, DType
 from irsched.dialects.nest import Nest
 from irsched.dialects.scalar import (
-    OPERATIONS,
-    REDUCTIONS,
+    ELEMENTWISE,
     Scalar,
     apply,
     cast,
@@ -85,10 +84,9 @@ def _operation(name: str, arity: int, *args: Scalar) -> Scalar:
     return apply(name, *args)
 
 
-for _name, _op in OPERATIONS.items():
-    if _name not in REDUCTIONS:
-        _register = pointwise(_name, _op.kinds, _op.predicate, _name not in ("mul", "floor_divide"))
-        _register(partial(_operation, _name, _op.arity))
+for _name, _op in ELEMENTWISE.items():
+    _register = pointwise(_name, _op.kinds, _op.gives is BOOL, _name not in ("mul", "floor_divide"))
+    _register(partial(_operation, _name, _op.arity))
 RULES.update(__lshift__=RULES["bitwise_left_shift"], __rshift__=RULES["bitwise_right_shift"])
 
 
@@ -261,7 +259,7 @@ pointwise("fmin")(partial(_ignoring_nan, "minimum"))
 
 
 def _logical(name: str, out: Tensor, *operands: Tensor) -> Nest:
-    require(len(operands) == OPERATIONS[name].arity)
+    require(len(operands) == ELEMENTWISE[name].arity)
     return filled(out, lambda at: apply(name, *(element(x, at, BOOL) for x in operands)))
 
 

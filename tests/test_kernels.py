@@ -1,0 +1,123 @@
+"""Forms of kernel that only large or particular inputs reach."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import irsched
+from against_eager import check, compiler
+from irsched.passes import column_sums
+from irsched.runtime.philox import philox
+from programs import compiled_programs
+
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    for name, value in {"CHUNKS": 4, "MIN_CHUNKS": 4, "MIN_ELEMENTS": 0}.items():
+        monkeypatch.setattr(column_sums, name, value)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(("rows", "dynamic"), [((512,), False), ((3, 173), False), ((520,), True)])
+def test_a_norm_sums_its_weights_gradient_in_the_same_pass(rows, dynamic, mode):
+    def norm(x, w, b):
+        return F.layer_norm(x, (70,), w, b)
+
+    args = [torch.randn(x, device=mode, requires_grad=True) for x in ((*rows, 70), 70, 70)]
+    later = [(torch.randn(77, 70, device=mode, requires_grad=True), *args[1:])] * dynamic
+    torch._dynamo.maybe_mark_dynamic(args[0], [0] * dynamic)
+    with compiled_programs() as programs:
+        check(norm, *args, then=later, backward=True, compile=compiler(dynamic=None), atol=1e-3)
+    assert programs[1].ir.count("store sum") == 2
+    assert programs[1].source.count("tl.range") == 1
+
+
+def test_a_long_softmax_finds_maximum_and_sum_in_one_pass(mode):
+    x = torch.randn(7, 17000, device=mode) * 30
+    x[0], x[1, :9000], x[2, 5], x[3, 8200] = -math.inf, -math.inf, math.inf, math.nan
+    x[4] = torch.finfo(x.dtype).min
+    with compiled_programs() as programs:
+        check(lambda x: (x.softmax(-1), x.amax(-1)), x, atol=1e-7)
+    assert programs[0].source.count("for start") == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_form_of_division_rounds_as_eager_does(dtype, mode):
+    sizes = torch.tensor([0, 1e-44, 1e-39, 1e-25, 1, 3, 7e22, 3e38, math.inf, math.nan])
+    x = torch.cat([sizes, -sizes, torch.randn(100) * 50]).to(mode, dtype)
+
+    def quotients(x):
+        return x / x[:, None], x / 8
+
+    for got, want in zip(irsched.lower(quotients, (x,))(x), quotients(x), strict=True):
+        torch.testing.assert_close(got, want, rtol=0, atol=1e-37, equal_nan=True)
+        assert torch.equal(got.signbit() | got.isnan(), want.signbit() | want.isnan())
+
+
+def test_philox_gives_its_authors_numbers():
+    seed, counter, stream = 0x299F31D0A4093822, 0x85A308D3243F6A88 - 2**64, 0x0370734413198A2E
+    got = philox(*map(torch.tensor, (seed, counter, stream, range(4))))
+    want = torch.tensor([0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]) / 2**32
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-7)
+
+
+def test_fused_dropout_follows_the_seed(mode):
+    x = torch.ones(50, 200, device=mode)
+    program = irsched.lower(
+        lambda x: [torch.native_dropout(x + n, 0.3, True)[0] for n in (0, 1)],
+        (x,),
+        passes="default{gpu_threads=512}",
+    )
+    assert set(program.report.calls) == {"irsched.philox_state"}
+    torch.manual_seed(1)
+    draws = [*program(x), *program(x)]
+    torch.manual_seed(1)
+    assert torch.equal(program(x)[0], draws[0])
+    torch.testing.assert_close(draws[1].unique().cpu(), torch.tensor([0, 2 / 0.7]))
+    kept = torch.stack(draws).flatten(1).ne(0).float()
+    assert (kept.mean(1) - 0.7).abs().max() < 0.02
+    shifted = torch.cat([kept, *(kept[:1].roll(n) for n in (1, 4, 2048))])
+    assert (shifted.corrcoef() - torch.eye(7, device=mode)).abs().max() < 0.05
+
+
+@gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(8, 8), (3001, 5000), (7, 3)])
+def test_fused_dropout_draws_eagers_numbers(shape, dtype):
+    def twice(x):
+        return F.dropout(x + 1, 0.1), F.dropout(x.T * 2, 0.6), torch.rand_like(x)
+
+    x = torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True)
+    check(twice, x, backward=True, twice=True, atol=0.1, rtol=2e-2)
+
+
+@gpu
+def test_fused_dropout_draws_afresh_when_captured():
+    x = torch.ones(4096, device="cuda")
+    program, graph = irsched.lower(lambda x: F.dropout(x, 0.5), (x,)), torch.cuda.CUDAGraph()
+    program(x)
+    with torch.cuda.graph(graph):
+        out = program(x)
+    draws = [graph.replay() or out.clone() for _ in range(2)]
+    assert 0.4 < (draws[0] != draws[1]).float().mean() < 0.6
+
+
+@gpu
+def test_tensors_past_two_billion_elements():
+    x = torch.randint(-5, 5, (2**16 + 3, 2**15), device="cuda", dtype=torch.int8)
+    rows = torch.tensor([0, 2**16 + 2], device="cuda")
+
+    def fn(x, rows):
+        x.add_(1)
+        x[rows] = 9
+        return x.amax(1), x.amin(0), x.view(-1)[-5:] * 2, (x.T + x[:, 0]).contiguous()
+
+    for dynamic in (False, True):
+        copy = x.clone()
+        for got, want in zip(compiler(dynamic=dynamic)(fn)(x, rows), fn(copy, rows), strict=True):
+            assert torch.equal(got, want)
+        assert torch.equal(x, copy)
