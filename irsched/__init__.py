@@ -1,5 +1,6 @@
 """A compiler for PyTorch programs that communicate and mutate."""
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,8 @@ __all__ = [
     "lower",
     "started",
 ]
+
+_IMPORTED_AT = time.time()  # the cache cannot vouch for files that have changed since
 
 # Imported on first use, so that irsched-opt starts without torch.
 _MODULES = {

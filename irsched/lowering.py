@@ -20,14 +20,17 @@ from irsched.frontend.symbols import Unsupported
 from irsched.frontend.tracing import Replay, trace
 from irsched.options import Options
 from irsched.program import Program
+from irsched.progress import progress
 from irsched.runtime.inputs import OverlapCheck, UnfitArguments
+from irsched.runtime.interface import Interface
+from irsched.versions import Original
 
 
 def _from_text(text: str, file: str, options: Options) -> Program:
     graphs = graphs_in(parse(text, file))
     if len(graphs) != 1:
         raise IRError(f"expected one irs.graph, found {len(graphs)}", file)
-    return Program(Imported(graphs[0], torch.device("cpu")), options, any_device=True)
+    return Program(Original(Imported(graphs[0], torch.device("cpu"))), options, any_device=True)
 
 
 def _symbolic_sizes(tensors: Sequence[Tensor]) -> list[Any]:
@@ -68,6 +71,7 @@ def _traced(
     return imported, lambda results: tree_unflatten(results, shapes[0])
 
 
+@progress("lower")
 def lower(source: Any, example_args: Sequence[Any] | None = None, **options: Any) -> Program:
     """Compiles a function, module, FX graph or exported program, or IR text or a path to it.
 
@@ -106,15 +110,15 @@ def _from_export(exported: Any, example_args: Sequence[Any] | None, options: Opt
     known, (imported, unflatten) = len(guards), _traced(source, binding, tensors)
     if guards[known:]:  # what was traced holds only for some of the sizes
         return _from_callable(source, examples, options)
-    return Program(imported, options, flatten=binding.inputs, unflatten=unflatten)
+    return Program(Original(imported), options, flatten=binding.inputs, unflatten=unflatten)
 
 
 def _from_callable(source: Callable[..., Any], args: tuple[Any, ...], options: Options) -> Program:
     binding = Binding(source, args, joins=False)
     imported, unflatten = _traced(source, binding)
     try:
-        OverlapCheck(imported.graph)([*binding.examples, *imported.bound])
+        OverlapCheck(Interface.of(imported.graph))([*binding.examples, *imported.bound])
     except UnfitArguments:
         binding = Binding(source, args, joins=True)
         imported, unflatten = _traced(source, binding)
-    return Program(imported, options, flatten=binding.inputs, unflatten=unflatten)
+    return Program(Original(imported), options, flatten=binding.inputs, unflatten=unflatten)

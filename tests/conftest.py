@@ -16,6 +16,14 @@ from gpu_compilation import compiling_too
 
 def pytest_addoption(parser):
     parser.addoption("--backend", default="irsched", help="torch.compile backend for tests/cases")
+    parser.addoption("--irsched-cache", help="a folder to cache in: run twice to test warm starts")
+
+
+def pytest_configure(config):
+    """Off by default, also in the processes that tests start: tests patch what no key covers."""
+    folder = config.getoption("irsched_cache")
+    os.environ["IRSCHED_CACHE_DIR"] = os.path.abspath(folder) if folder else os.devnull
+    os.environ["IRSCHED_CACHE_MB"] = "" if folder else "0"
 
 
 def pytest_runtest_setup(item):

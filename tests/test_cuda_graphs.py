@@ -8,7 +8,6 @@ import torch.distributed as dist
 
 import irsched
 from against_eager import check, compiler
-from irsched.runtime.cuda_graphs import can_replay
 from ranks import assert_passes
 
 replaying = compiler(cuda_graphs=True)
@@ -94,4 +93,4 @@ def test_collectives_are_replayed(name, mode, request):
     ],
 )
 def test_only_what_stays_on_the_device_is_replayed(fn, replayable):
-    assert can_replay(irsched.lower(fn, (torch.ones(4),)).graph) is replayable
+    assert irsched.lower(fn, (torch.ones(4),)).interface.replayable is replayable

@@ -15,15 +15,17 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOu
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from irsched.cache.traces import Boxed, Compiled, cached_tracing
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.fx import import_fx
 from irsched.frontend.hazards import unsafe_write
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
+from irsched.passes.pipeline import collector_paused
 from irsched.program import Program
+from irsched.progress import progress
 from irsched.runtime.inputs import Restride, UnfitArguments
-
-Boxed = Callable[[list[Any]], Any]
+from irsched.versions import Original
 
 
 def _warn(reason: object) -> None:
@@ -61,34 +63,57 @@ def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
-def _saved_activations() -> Sequence[int]:
+def _saved_activations(at_once: bool) -> Sequence[int]:
     """The inputs of a backward graph that nothing else refers to."""
     context = torch._guards.TracingContext.try_get()
-    return (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or ()
+    if not context or not context.fw_metadata:
+        return ()
+    saved: Sequence[int] = context.fw_metadata.bw_donated_idxs or ()
+    if at_once:
+        # Torch would refuse `retain_graph` for fear that they are overwritten. They never are.
+        context.fw_metadata.bw_donated_idxs = []
+    return saved
+
+
+def _build(original: Original, options: Options) -> Boxed:
+    with progress(original.name):
+        program = Program(original, options)
+        checks = [Restride(program.interface)] if original.name == "backward" else []
+        return program.boxed(original.device, *checks)
 
 
 def _compile(
-    name: str, options: Options, names: Sequence[str], module: fx.GraphModule, inputs: Sequence[Any]
+    name: str,
+    options: Options,
+    names: Sequence[str],
+    cached: bool,
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
 ) -> Boxed:
     for node in module.graph.find_nodes(op="placeholder"):
         if (source := node.meta.get("desc")) and isinstance(source, PlainAOTInput):
             node.meta["name"] = names[source.idx] if source.idx < len(names) else node.name
+    backward = name == "backward"
+    released = _saved_activations(at_once=cached) if backward else ()
     try:
-        aliases = () if name == "backward" else _aliases_of_inputs(module)
+        aliases = () if backward else _aliases_of_inputs(module)
         imported = import_fx(module, name, functional=True, aliases=aliases)
-        imported.graph.release(_saved_activations() if name == "backward" else ())
-        checks = [Restride(imported.graph)] if name == "backward" else []
-        run = Program(imported, options).boxed(imported.device, *checks)
+        imported.graph.release(released)
+        build: Callable[[], Boxed] = partial(_build, Original(imported), options)
     except Unsupported as reason:
         _warn(reason)
 
-        def run(args: list[Any]) -> Any:
-            return fx.Interpreter(module).boxed_run(args)
+        def build() -> Boxed:  # which cannot be pickled, so every start warns
+            return lambda args: fx.Interpreter(module).boxed_run(args)
 
+    if cached:
+        return Compiled(build, lazy=backward)
+    run = build()
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 
+@collector_paused()
 def backend(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -100,14 +125,15 @@ def backend(
     if reason := unsafe_write(module):
         _warn(reason)
         return module.forward
-    compiled = aot_autograd(
-        fw_compiler=partial(_compile, "forward", settings, names),
-        bw_compiler=partial(_compile, "backward", settings, names),
-        inference_compiler=partial(_compile, "inference", settings, names),
-        partition_fn=_partition,
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    with progress("compiling"), cached_tracing(module, example_inputs, settings) as cached:
+        compiled = aot_autograd(
+            fw_compiler=partial(_compile, "forward", settings, names, cached),
+            bw_compiler=partial(_compile, "backward", settings, names, cached),
+            inference_compiler=partial(_compile, "inference", settings, names, cached),
+            partition_fn=_partition,
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+        )(module, example_inputs)
 
     def run(*args: Any) -> Any:
         try:

@@ -12,38 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from xdsl.ir import SSAValue
 
-from irsched.dialects.graph import GraphOp, Storages, is_lent
-from irsched.dialects.ops import CallOp, ItemOp
-from irsched.dialects.types import IntType, is_tensor, layout_of, symbols_in
-from irsched.runtime.inputs import inputs_with_memory
+from irsched.runtime.interface import Interface
 from irsched.runtime.tensors import view, view_as
 
 Run = Callable[[list[Any]], list[Any]]
 MAX_STAGED_BYTES = 4 << 20  # of one input; a larger one that moves gets another recording
-MAX_RESULT_BYTES = 256 << 20  # copying out more would cost more than replaying saves
 MAX_RECORDINGS = 32
-
-
-def can_replay(graph: GraphOp) -> bool:
-    """A recording cannot wait for the device, take numbers from the host, or act on the host."""
-    on_device = all(
-        not layout_of(x).device if is_tensor(x) else isinstance(x.type, IntType)
-        for x in graph.inputs
-    )
-    for step in graph.steps:
-        acts = isinstance(step, CallOp) and {"ordered", "pinned"}.intersection(step.effects)
-        if acts or isinstance(step, ItemOp):
-            return False
-    if any(isinstance(output, tuple) for output in graph.terminator.arguments.values):
-        return False
-    storages = Storages()
-    results = {storages[x] for x in graph.terminator.values if is_tensor(x)}
-    if any(layout_of(x).device for x in results):
-        return False
-    size = sum(graph.estimate(layout_of(x).nbytes) for x in results if not is_lent(x))
-    return on_device and not graph.late_binders() and size <= MAX_RESULT_BYTES
 
 
 def _viewer(model: Tensor, base: Tensor) -> Callable[[Tensor], Tensor]:
@@ -68,18 +43,15 @@ class _Recording:
 
 
 class Replayer:
-    def __init__(self, graph: GraphOp, run: Run) -> None:
-        self.run, self.written = run, {value.index for value in graph.writable}
-        self.tensors = inputs_with_memory(graph)
-        self.sources = [value.index for value in graph.inputs if symbols_in(value.type)]
+    def __init__(self, interface: Interface, run: Run) -> None:
+        self.run, self.written, self.aliased = run, interface.written, interface.aliased
+        self.tensors = interface.with_memory
+        self.sources = [n for n, x in enumerate(interface.inputs) if x.symbolic]
         self.staged: set[int] = set()
         self.addresses: dict[int, int] = {}
         self.recordings: dict[object, _Recording] = {}
         self.warm: set[object] = set()
         self.pool: Any = None
-        storages, outputs = Storages(), graph.terminator.spelled()[0]
-        lent: dict[SSAValue, int] = {value: value.index for value in graph.inputs}
-        self.aliased = [lent.get(storages[x]) if isinstance(x, SSAValue) else None for x in outputs]
 
     def __call__(self, args: list[Any]) -> list[Any]:
         if torch.cuda.is_current_stream_capturing():

@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from xdsl.ir import BlockArgument
 
 from irsched.dialects.dtypes import BY_TORCH_NAME, DType
-from irsched.dialects.graph import GraphOp
-from irsched.dialects.index import Atom, Index, Symbol, evaluate
+from irsched.dialects.index import Atom, Index, evaluate
 from irsched.dialects.layout import Layout
-from irsched.dialects.types import IntType, integers_in, is_tensor, layout_of, symbols_in
 from irsched.runtime.evaluator import torch_dtype
+from irsched.runtime.interface import Interface
 from irsched.runtime.tensors import conform, has_strides
 
 
@@ -42,19 +40,13 @@ def _layout_in_memory(tensor: Tensor) -> Layout:
     return Layout(dtype, shape, strides, Index.of(tensor.data_ptr() // tensor.itemsize))
 
 
-def inputs_with_memory(graph: GraphOp) -> list[int]:
-    """Without the empty ones, among which are AOTAutograd's tokens, which it passes as None."""
-    return [x.index for x in graph.inputs if is_tensor(x) and layout_of(x).numel.value != 0]
-
-
 class OverlapCheck:
     """An input that a graph overwrites must share no memory with another input."""
 
-    def __init__(self, graph: GraphOp) -> None:
-        self.names = [value.name_hint or f"input {n}" for n, value in enumerate(graph.inputs)]
-        self.tensors = inputs_with_memory(graph)
-        self.written = {value.index for value in graph.writable}
-        self.resizable = [n for n in self.tensors if symbols_in(graph.inputs[n].type)]
+    def __init__(self, interface: Interface) -> None:
+        self.names = [x.name or f"input {n}" for n, x in enumerate(interface.inputs)]
+        self.tensors, self.written = interface.with_memory, interface.written
+        self.resizable = [n for n in self.tensors if interface.inputs[n].symbolic]
         self.passed: set[tuple[object, ...]] = set()
 
     def __call__(self, args: Sequence[Any]) -> None:
@@ -76,12 +68,6 @@ class OverlapCheck:
         self.passed.add(key)
 
 
-def _symbol_sources(graph: GraphOp) -> list[tuple[Symbol, int, int]]:
-    """Each symbol that an input binds, with the input and the place among its integers."""
-    binders = graph.binders().items()
-    return [(symbol, x.index, at) for symbol, (x, at) in binders if isinstance(x, BlockArgument)]
-
-
 def _integers(arg: Any) -> tuple[Any, ...]:
     return (*arg.shape, *arg.stride()) if isinstance(arg, Tensor) else (arg,)
 
@@ -89,9 +75,9 @@ def _integers(arg: Any) -> tuple[Any, ...]:
 class Restride:
     """For a backward graph. Saved tensors pass through hooks, so nothing guards their strides."""
 
-    def __init__(self, graph: GraphOp) -> None:
-        self.sources = _symbol_sources(graph)
-        layouts = [(x.index, layout_of(x)) for x in graph.inputs if is_tensor(x) and x.uses]
+    def __init__(self, interface: Interface) -> None:
+        self.sources = interface.binders
+        layouts = [(n, x.layout) for n, x in enumerate(interface.inputs) if x.layout and x.used]
         self.expected = [
             (n, x, None if x.symbols else tuple(k.value for k in x.strides)) for n, x in layouts
         ]
@@ -107,10 +93,9 @@ class Restride:
 class TypeCheck:
     """For callers that Dynamo does not guard. An input that is only read may have any strides."""
 
-    def __init__(self, graph: GraphOp, device: torch.device) -> None:
-        self.inputs, self.device = list(graph.inputs), device
-        self.written = set(graph.writable)
-        self.binders = _symbol_sources(graph)
+    def __init__(self, interface: Interface, device: torch.device) -> None:
+        self.inputs, self.device = interface.inputs, device
+        self.written, self.binders = interface.written, interface.binders
         self.passed: list[object] | None = None
 
     def __call__(self, args: list[Any]) -> None:
@@ -127,9 +112,8 @@ class TypeCheck:
         """Copies what has other strides, and says whether nothing had."""
         if len(args) != len(self.inputs):
             raise UnfitArguments(f"the program takes {len(self.inputs)} arguments, not {len(args)}")
-        for value, arg in zip(self.inputs, args, strict=True):
-            if is_tensor(value):
-                layout = layout_of(value)
+        for n, (value, arg) in enumerate(zip(self.inputs, args, strict=True)):
+            if layout := value.layout:
                 wanted = (
                     torch_dtype(layout.dtype),
                     layout.rank,
@@ -140,9 +124,9 @@ class TypeCheck:
                     or (arg.dtype, arg.dim(), arg.device) != wanted
                     or arg.layout != torch.strided
                 ):
-                    raise self.refusal(value.index, arg)
-            elif isinstance(value.type, IntType) and not isinstance(arg, int):
-                raise self.refusal(value.index, arg)
+                    raise self.refusal(n, arg)
+            elif value.integers and not isinstance(arg, int):
+                raise self.refusal(n, arg)
         found = list(map(_integers, args))
         symbols: dict[Atom, int] = {symbol: found[n][at] for symbol, n, at in self.binders}
         for symbol, n, _ in self.binders:
@@ -150,8 +134,8 @@ class TypeCheck:
                 raise self.refusal(n, args[n])
         unchanged = True
         for n, value in enumerate(self.inputs):
-            expected = tuple(evaluate(x, symbols.__getitem__) for x in integers_in(value.type))
-            if not is_tensor(value):
+            expected = tuple(evaluate(x, symbols.__getitem__) for x in value.integers)
+            if not value.layout:
                 if expected and expected != found[n]:
                     raise self.refusal(n, args[n])
                 continue
@@ -159,7 +143,7 @@ class TypeCheck:
             if args[n].shape != shape:
                 raise self.refusal(n, args[n])
             if not has_strides(args[n], strides):
-                if value in self.written or not layout_of(value).is_injective:
+                if n in self.written or not value.layout.is_injective:
                     raise self.refusal(n, args[n])
                 args[n], unchanged = conform(args[n], shape, strides), False
         return unchanged
@@ -167,9 +151,9 @@ class TypeCheck:
     def refusal(self, n: int, arg: object) -> UnfitArguments:
         value = self.inputs[n]
         wanted = (
-            f"{layout_of(value)} on {layout_of(value).device or self.device}"
-            if is_tensor(value)
-            else f"the integer {integers_in(value.type)[0]}"
+            f"{value.layout} on {value.layout.device or self.device}"
+            if value.layout
+            else f"the integer {value.integers[0]}"
         )
         got = (
             f"{arg.dtype}{list(arg.shape)} strides {list(arg.stride())} on {arg.device}"
@@ -177,5 +161,5 @@ class TypeCheck:
             else repr(arg)
         )
         return UnfitArguments(
-            f"argument {n} ({value.name_hint or 'unnamed'}) must be {wanted}, not {got}"
+            f"argument {n} ({value.name or 'unnamed'}) must be {wanted}, not {got}"
         )

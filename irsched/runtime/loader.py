@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from irsched.backend.emit import emit
-from irsched.backend.tiling import GPU, interpreter_machine
-from irsched.dialects.graph import GraphOp
-from irsched.runtime.cuda_graphs import Replayer, can_replay
+from irsched.backend.tiling import interpreter_machine
+from irsched.runtime.cuda_graphs import Replayer
 from irsched.runtime.evaluator import evaluated
+from irsched.versions import Version
 
 Run = Callable[[list[Any]], list[Any]]  # empties its list of arguments
 
@@ -40,12 +40,12 @@ def _on_device(run: Run, index: int) -> Run:
     return guarded
 
 
-def load(graph: GraphOp, device: torch.device, replay: bool = False) -> Run:
+def load(version: Version, device: torch.device, replay: bool = False) -> Run:
     """Kernels run as Triton on CUDA. Elsewhere they run as ATen, or in Triton's interpreter."""
     interprets = device.type == "cpu" and os.environ.get("TRITON_INTERPRET", "0") not in ("", "0")
     shuffle = os.environ.get("IRSCHED_SHUFFLE_PROGRAMS") if interprets else None
     seed = int(shuffle) if shuffle else None
-    module = emit(graph, GPU if seed is None else interpreter_machine(seed))
+    module = version.module if seed is None else emit(version.graph, interpreter_machine(seed))
     if not module.kernels or not (interprets or device.type == "cuda"):
         scope = _execute(module.source_without_kernels)
         scope |= {kernel.name: evaluated(kernel.signature) for kernel in module.kernels}
@@ -64,4 +64,6 @@ def load(graph: GraphOp, device: torch.device, replay: bool = False) -> Run:
     run: Run = scope["build"](device)
     if device.type != "cuda":
         return run
-    return _on_device(Replayer(graph, run) if replay and can_replay(graph) else run, device.index)
+    if replay and version.interface.replayable:
+        run = Replayer(version.interface, run)
+    return _on_device(run, device.index)

@@ -1,0 +1,1 @@
+"""Keeps what was traced and compiled on disk, for later processes."""
