@@ -11,10 +11,10 @@ import copy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from launch import launch
 from torch import Tensor, nn
 
 import irsched
-from irsched.runtime.ranks import default_device, run_on_local_ranks, torchrun_rank
 
 WIDTH, EXPERTS_PER_RANK, TOP = 32, 2, 2
 
@@ -40,7 +40,7 @@ class MixtureOfExperts(nn.Module):
         return x.index_add(0, order // TOP, back * shares.flatten()[order, None])
 
 
-def train(device: str) -> None:
+def main(device: str) -> None:
     torch.manual_seed(dist.get_rank())
     model = MixtureOfExperts(dist.get_world_size()).to(device)
     dist.broadcast(model.router.weight.data, 0)
@@ -63,8 +63,4 @@ def train(device: str) -> None:
 
 
 if __name__ == "__main__":
-    if dist.is_torchelastic_launched():
-        with torchrun_rank() as device:
-            train(device.type)
-    else:
-        run_on_local_ranks(train, 2, default_device(), device=default_device())
+    launch(main)

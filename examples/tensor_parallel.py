@@ -6,15 +6,13 @@
 With a GPU it runs Triton kernels and NCCL, and without one ATen and gloo.
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from launch import launch
 from torch import Tensor, nn
 
 import irsched
-from irsched.runtime.ranks import default_device, run_on_local_ranks, torchrun_rank
 
 
 class Block(nn.Module):
@@ -47,7 +45,7 @@ class Model(nn.Module):
 
 
 @torch.no_grad()
-def run_rank(device: str) -> None:
+def main(device: str) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
     model = Model(256, 1024 // ranks).to(device)
@@ -64,15 +62,5 @@ def run_rank(device: str) -> None:
         print(f"\nMatches eager on {ranks} {dist.get_backend()} ranks.")
 
 
-def main() -> None:
-    if sys.argv[1:]:
-        sys.exit(__doc__)
-    if dist.is_torchelastic_launched():
-        with torchrun_rank() as device:
-            run_rank(device.type)
-    else:
-        run_on_local_ranks(run_rank, 2, default_device(), device=default_device())
-
-
 if __name__ == "__main__":
-    main()
+    launch(main)

@@ -146,4 +146,43 @@ def test_flex_attention(mode):
     def fn(q, k, v):
         return flex_attention(q * 2, k, v, lambda s, b, h, i, j: s + (i - j) * 0.1).tanh()
 
-    check(fn, *(torch.randn(1, 2, 16, 16, device=mode) for _ in range(3)), atol=1e-3)
+    with compiled_programs() as programs:
+        check(fn, *(torch.randn(1, 2, 16, 16, device=mode) for _ in range(3)), atol=1e-3)
+    assert "flex_attention runs unfused" in programs[0].report.slow[0]
+
+
+@torch.library.custom_op("serving::add_and_norm", mutates_args={"x", "residual"})
+def add_and_norm(x: torch.Tensor, residual: torch.Tensor) -> None:
+    x.copy_(F.rms_norm(residual.add_(x), x.shape[-1:]))
+
+
+@torch.library.custom_op("serving::rotate", mutates_args={"q", "k"})
+def rotate(positions: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> None:
+    for x in (q, k):
+        x.copy_(x.flip(-1) * positions.cos()[:, None])
+
+
+@torch.library.custom_op("serving::attend", mutates_args={"cache", "out"})
+def attend(
+    q: torch.Tensor, k: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor, out: torch.Tensor
+) -> None:
+    cache[slots] = k
+    out.copy_((q @ cache.T).softmax(-1) @ cache)
+
+
+def test_layers_of_mutating_custom_operators_copy_nothing(mode):
+    """As vLLM writes them: on slices of one projection, on a paged cache, and into an `empty`."""
+
+    def layers(x, residual, weights, caches, slots):
+        for weight, cache in zip(weights, caches, strict=True):
+            add_and_norm(x, residual)
+            q, k = (x @ weight).split(8, -1)
+            rotate(slots, q, k)
+            attend(q, k, slots, cache, x := torch.empty_like(x))
+        return F.silu(x) * residual
+
+    shapes = (3, 8), (3, 8), (2, 8, 16), (2, 10, 8)
+    args = *(torch.randn(x, device=mode) for x in shapes), torch.tensor([7, 0, 4], device=mode)
+    with compiled_programs() as programs:
+        check(layers, *args, twice=True)
+    assert programs[0].report.copies == 0

@@ -338,3 +338,42 @@ def test_mutated_text_is_compiled_or_refused(seed):
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
     assert trials // 10 < accepted < trials
+
+
+PASS = """\
+from __future__ import annotations
+from dataclasses import dataclass
+from irsched.passes.editor import GraphPass
+
+@dataclass(frozen=True)
+class Mine(GraphPass):
+    "Say a number."
+    name = "mine"
+    number: int | None = None
+
+    def run(self, graph):
+        print("number", self.number)
+"""
+
+
+def test_a_loaded_pass_is_known_for_that_run(run):
+    Path("mine.py").write_text(PASS)
+    assert "number 3" in run(GOOD, "--load", "mine.py", "-p", "mine{number=3}").stdout
+    assert "Say a number." in run(GOOD, "--load", "mine.py", "--list-passes").stdout
+    assert "mine" in refusal(run(GOOD, "-p", "mine"))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "mine.py: error: No such file"),
+        ("\ndef (", "mine.py:2: error: SyntaxError"),
+        ("\n\nimport json; json.loads('')", "mine.py:3: error: JSONDecodeError"),
+        ("from irsched.passes.fuse import Fuse", "defines no subclass of GraphPass"),
+        (PASS.replace('"mine"', '"fuse"'), 'there is a pass "fuse" already'),
+    ],
+)
+def test_a_file_of_passes_is_refused(run, source, message):
+    if source:
+        Path("mine.py").write_text(source)
+    assert message in refusal(run(GOOD, "--load", "mine.py"))

@@ -5,6 +5,7 @@ examples:
   irsched-opt graph.mlir -p default --emit python   compile it
   irsched-opt graph.mlir -p 'elide-copies,shuffle{seed=3}' -o graph.mlir
   irsched-opt graph.mlir -p default --emit report   why copies stay and fusions are refused
+  irsched-opt graph.mlir --load mine.py -p my-pass  run a pass of your own
 
 The exit status is 0 on success, 1 if the input or the pipeline is refused, and 2 for a bad flag.
 """
@@ -27,6 +28,7 @@ from irsched.dialects.verifier import verify
 from irsched.passes.editor import GraphPass
 from irsched.passes.pipeline import DEFAULT, PASSES, collector_paused, parse_passes
 from irsched.passes.report import report_on, schedule_of
+from irsched.tools.loading import passes_loaded
 from irsched.tools.shell import (
     command_parser,
     diagnostic,
@@ -51,6 +53,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("file", nargs="?", default="-", help="default: standard input")
     add("-p", "--passes", default="", help="such as 'default' or 'fuse,shuffle{seed=1}'")
+    add("--load", action="append", default=[], metavar="FILE", help="a Python file of more passes")
     add("-o", "--output", default="-", help="default: standard output")
     add("--emit", choices=_EMITTERS, default="ir", help="what to print (default: ir)")
     add("--split-input-file", action="store_true", help=f"treat parts between '{SEPARATOR}' apart")
@@ -128,7 +131,11 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(lambda: _run(_arguments(argv)))
+    def body() -> int:
+        with passes_loaded((args := _arguments(argv)).load):
+            return _run(args)
+
+    return run_command(body)
 
 
 if __name__ == "__main__":
