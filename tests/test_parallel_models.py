@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -19,6 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 import irsched
+from irsched.dialects.types import layout_of
+from irsched.passes.chain import chain_of
 from programs import compiled_programs, not_interpreted
 from ranks import assert_passes
 from test_models import llama
@@ -118,6 +120,74 @@ def sharding_in_the_graph(device):
     assert all(program.report.collectives for program in trains_as_in_eager(spread, device))
 
 
+def trained_by_steps(model, compile, device, rank):
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+
+    @compile
+    def step(x):
+        model(x).float().square().mean().backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+        return norm
+
+    torch.manual_seed(rank)
+    norms = [whole(step(torch.randn(2, 4, 8, device=device))) for _ in range(3)]
+    return norms, whole(model.state_dict())
+
+
+@on_every_rank
+def mixed_precision_follows_fsdp2(device):
+    mesh, rank = init_device_mesh(device, (2,)), dist.get_rank()
+    dtypes = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
+    peer = fully_shard(blocks(device)[0], mesh=mesh, mp_policy=MixedPrecisionPolicy(**dtypes))
+    model = irsched.data_parallel(blocks(device)[0], mesh, shard=True, **dtypes)
+    with compiled_programs() as programs:
+        got = trained_by_steps(model, irsched.compile_step, device, rank)
+    want = trained_by_steps(peer, lambda fn: fn, device, rank)
+    torch.testing.assert_close(got, want, atol=2e-3, rtol=2e-2)
+    moved = {(x.name, layout_of(x.read[0]).dtype.bytes) for x in chain_of(programs[0].graph)}
+    assert moved == {("irs.all_gather", 2), ("irs.reduce_scatter", 4), ("irs.all_reduce", 4)}
+
+
+def follows_fsdp2_beside_tensor_parallel(shape, device, whole_step, shard=True):
+    mesh = init_device_mesh(device, shape, mesh_dim_names=("dp", "tp"))
+
+    def trained(spread, compile):
+        model = blocks(device)
+        model = Chain(tensor_parallel(model[0], mesh["tp"]))
+        return trained_by_steps(spread(model), compile, device, dist.get_rank() // shape[1])
+
+    def in_the_graph(model):
+        irsched.data_parallel(model, mesh["dp"], shard=shard)
+        if not whole_step:
+            model.compile(backend="irsched", fullgraph=True)
+        return model
+
+    with compiled_programs() as programs:
+        got = trained(in_the_graph, irsched.compile_step if whole_step else lambda fn: fn)
+    want = trained(lambda model: fully_shard(model, mesh=mesh["dp"]), lambda fn: fn)
+    torch.testing.assert_close(got, want)
+    assert len(programs) == (1 if whole_step else 2) and programs[0].report.collectives
+
+
+@on_every_rank
+def sharding_beside_tensor_parallel(device):
+    follows_fsdp2_beside_tensor_parallel((2, 1), device, whole_step=False)
+
+
+@on_every_rank
+def a_step_beside_tensor_parallel(device):
+    follows_fsdp2_beside_tensor_parallel((1, 2), device, whole_step=True)
+
+
+@on_every_rank
+def a_mesh_that_is_in_use_is_refused(device):
+    model = irsched.data_parallel(blocks(device))
+    with pytest.raises(ValueError, match="is a DTensor already"):
+        irsched.data_parallel(model)
+
+
 def llama_losses(spread, compile, device):
     """Fifty steps, of which the second half is run by a new model from a checkpoint."""
     losses, saved = [], None
@@ -188,3 +258,15 @@ def run_check(name, device):
 )
 def test_on_two_ranks(name, mode, request):
     assert_passes(request, run_check, 2, mode)
+
+
+def run_on_a_square(name, device):
+    follows_fsdp2_beside_tensor_parallel((2, 2), device, "step" in name, "sharded" in name)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("parallel_models")
+@pytest.mark.parametrize("mode", ["aten"], indirect=True)
+@pytest.mark.parametrize("name", ["sharded", "sharded_step", "replicated_step"])
+def test_beside_tensor_parallel_on_four_ranks(name, mode, request):
+    assert_passes(request, run_on_a_square, 4, mode)

@@ -5,51 +5,86 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any
+from itertools import groupby
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, _foreach_add, _foreach_div, _foreach_mul, _foreach_sqrt
+from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 Table = dict[str, Any]  # a parameter group, or the state of one parameter
+Slot = tuple[Tensor, Table]  # a parameter and its state
+Tensors = list[Tensor] | tuple[Tensor, ...]
 _SCHEDULED = ("lr", "momentum", "betas")  # what torch's schedulers change
 
 
-def _sgd(weight: Tensor, grad: Tensor, state: Table, group: Table) -> None:
+# An update takes lists of this rank's parts, which trace far faster than DTensors one by one.
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _local_grad(weight: Tensor) -> Tensor:
+    grad = cast(Tensor, weight.grad)
+    if isinstance(weight, DTensor) and cast(DTensor, grad).placements != weight.placements:
+        grad = cast(DTensor, grad).redistribute(placements=weight.placements)
+    return _local(grad)
+
+
+def _sgd(slots: list[Slot], weights: Tensors, grads: Tensors, group: Table) -> None:
     if group["weight_decay"]:
-        grad = grad + weight * group["weight_decay"]
+        grads = _foreach_add(grads, _foreach_mul(weights, group["weight_decay"]))
     if isinstance(momentum := group["momentum"], Tensor) or momentum:
-        if (buffer := state.get("momentum_buffer")) is None:
-            buffer = state["momentum_buffer"] = grad.clone()
-        else:
-            buffer.mul_(momentum).add_(grad * (1 - group["dampening"]))
-        grad = grad + buffer * momentum if group["nesterov"] else buffer
-    weight.sub_(grad * group["lr"])
+        buffers = []
+        for (weight, state), grad in zip(slots, grads, strict=True):
+            if state.get("momentum_buffer") is None:
+                state["momentum_buffer"] = torch.empty_like(weight)
+                buffers.append(_local(state["momentum_buffer"]).copy_(grad))
+            else:
+                buffer = _local(state["momentum_buffer"])
+                buffers.append(buffer.mul_(momentum).add_(grad * (1 - group["dampening"])))
+        grads = (
+            _foreach_add(grads, _foreach_mul(buffers, momentum)) if group["nesterov"] else buffers
+        )
+    torch._foreach_sub_(weights, _foreach_mul(grads, group["lr"]))
 
 
-def _adam(weight: Tensor, grad: Tensor, state: Table, group: Table) -> None:
+def _adam(slots: list[Slot], weights: Tensors, grads: Tensors, group: Table) -> None:
     lr, (beta1, beta2), decay = group["lr"], group["betas"], group["weight_decay"]
-    if not state:
-        on_device = group["capturable"] or group["fused"]
-        state["step"] = torch.zeros((), device=weight.device if on_device else "cpu")
-        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]:
-            state[name] = torch.zeros_like(weight)
+    names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]
+    for weight, state in slots:
+        if not state:
+            on_device = group["capturable"] or group["fused"]
+            state["step"] = torch.zeros((), device=weight.device if on_device else "cpu")
+            state.update({name: torch.zeros_like(weight) for name in names})
+    means, squares, *most = ([_local(state[name]) for _, state in slots] for name in names)
     if decay and group["decoupled_weight_decay"]:
-        weight.mul_(1 - lr * decay)
+        torch._foreach_mul_(weights, 1 - lr * decay)
     elif decay:
-        grad = grad + weight * decay
-    mean, square = state["exp_avg"], state["exp_avg_sq"]
-    mean.add_((grad - mean) * (1 - beta1))
-    square.mul_(beta2).add_(grad * (1 - beta2) * grad)
-    if group["amsgrad"]:
-        square = state["max_exp_avg_sq"].copy_(torch.maximum(state["max_exp_avg_sq"], square))
-    # The count may be on the host. Times one, it and all that follows from it are in kernels.
-    count = torch.ones((), dtype=torch.float64, device=weight.device) * state["step"].add_(1)
-    root = square.sqrt() / (1 - beta2**count).sqrt() + group["eps"]
-    weight.sub_(mean / root * (lr / (1 - beta1**count)))
+        grads = _foreach_add(grads, _foreach_mul(weights, decay))
+    torch._foreach_add_(means, _foreach_mul(torch._foreach_sub(grads, means), 1 - beta1))
+    torch._foreach_mul_(squares, beta2)
+    torch._foreach_addcmul_(squares, _foreach_mul(grads, 1 - beta2), grads)
+    if most:
+        torch._foreach_maximum_(most[0], squares)
+    steps = [state["step"] for _, state in slots]
+    torch._foreach_add_(steps, 1)
+    # The counts may be on the host. Times one, they and all that follows from them are in kernels.
+    one = torch.ones((), dtype=torch.float64, device=weights[0].device)
+    ones = [one] * len(slots)
+    counts = _foreach_mul(ones, steps)
+    first, second = (
+        torch._foreach_sub(ones, torch._foreach_pow([one * beta] * len(slots), counts))
+        for beta in (beta1, beta2)
+    )
+    roots = _foreach_div(_foreach_sqrt(most[0] if most else squares), _foreach_sqrt(second))
+    moves = _foreach_div(means, _foreach_add(roots, group["eps"]))
+    torch._foreach_addcmul_(weights, moves, _foreach_div([one * -lr] * len(slots), first))
 
 
-_UPDATES: dict[type, Callable[[Tensor, Tensor, Table, Table], None]] = {
+_UPDATES: dict[type, Callable[[list[Slot], Tensors, Tensors, Table], None]] = {
     SGD: _sgd,
     Adam: _adam,
     AdamW: _adam,
@@ -130,19 +165,23 @@ class StandIn:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.update = _UPDATES[type(optimizer)]
-        self.slots: list[tuple[Tensor, Table, Table]] = []
+        self.slots: list[Slot] = []
+        self.batches: list[tuple[Table, list[Slot]]] = []  # those of one group on one device
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            for weight, state, group in self.slots:
-                if (grad := weight.grad) is not None:
-                    self.update(weight, -grad if group["maximize"] else grad, state, group)
+            for group, batch in self.batches:
+                if slots := [slot for slot in batch if slot[0].grad is not None]:
+                    weights: Tensors = [_local(weight) for weight, _ in slots]
+                    grads: Tensors = [_local_grad(weight) for weight, _ in slots]
+                    grads = torch._foreach_neg(grads) if group["maximize"] else grads
+                    self.update(slots, weights, grads, group)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for weight, _, _ in self.slots:
+        for weight, _ in self.slots:
             if set_to_none:
                 weight.grad = None
             elif weight.grad is not None:
@@ -152,7 +191,12 @@ class StandIn:
     def standing_for(self, optimizer: Optimizer) -> Iterator[None]:
         """Meanwhile scheduled numbers are tensors, so that a new value needs no new graph."""
         groups, state = optimizer.param_groups, optimizer.state
-        self.slots = [(x, state[x], group) for group in groups for x in group["params"]]
+        self.batches = [
+            (group, [(x, state[x]) for x in batch])
+            for group in groups
+            for _, batch in groupby(group["params"], lambda x: x.device)
+        ]
+        self.slots = [slot for _, batch in self.batches for slot in batch]
         swapped = []
         for group in groups:
             for name in _SCHEDULED:
@@ -172,6 +216,6 @@ class StandIn:
                     group[name] = tuple(map(float, now))
                 elif isinstance(now, Tensor):
                     group[name] = now.item()
-            for weight in [x for x, own, _ in self.slots if not own]:
+            for weight in [x for x, own in self.slots if not own]:
                 state.pop(weight, None)
-            self.slots = []
+            self.slots, self.batches = [], []

@@ -9,7 +9,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch._dynamo.source import CallMethodItemSource
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables import torch as dynamo_torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -57,6 +59,17 @@ def _dtensor_leaves_allowed() -> AbstractContextManager[object]:
     return mock.patch.object(dynamo_torch, "_collect_tensors_with_sources", lenient)
 
 
+def _backend(module: fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
+    """Torch takes a rate in a tensor for a float that it failed to keep variable, and would trace
+    the whole step again to make it a constant, with the same result. This says that it has."""
+    context = torch._guards.TracingContext.get()
+    shapes = context.fake_mode and context.fake_mode.shape_env
+    for symbol, sources in shapes.var_to_sources.items() if shapes else ():
+        if sources and isinstance(sources[0], CallMethodItemSource):
+            TensorifyState.specialize(str(symbol))
+    return torch._dynamo.lookup_backend("irsched")(module, inputs, **settings)
+
+
 class Step:
     def __init__(self, step_fn: Callable[..., Any], options: dict[str, Any]) -> None:
         Options.of(options)
@@ -67,7 +80,7 @@ class Step:
         # Dynamo limits the graphs of one code object, which all steps would share.
         whole.__code__ = whole.__code__.replace()
         self.step_fn = step_fn
-        self.compiled = torch.compile(whole, backend="irsched", options=options or None)
+        self.compiled = torch.compile(whole, backend=_backend, options=options or None)
         self.stand_ins: dict[Optimizer, StandIn | Bystander] | None = None
         self.schedulers: list[LRScheduler] = []
         self.due: list[int] = []  # the schedulers that were stepped during this call
