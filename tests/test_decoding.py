@@ -75,3 +75,16 @@ def test_attention_with_few_queries(queries, keys, groups, mode):
     seen = torch.rand(2, 1, queries, keys, device=mode) < 0.5
     seen[0, 0, 0] = mode == "cuda"  # there, torch's own kernels disagree about an empty row
     assert as_kernels(attend, q, k, v * 8, seen).report.copies == 0
+
+
+@torch.library.custom_op("decoding::with_length", mutates_args=())
+def with_length(x: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return x + 1, len(x)
+
+
+with_length.register_fake(lambda x: (torch.empty_like(x), len(x)))
+
+
+def test_an_integer_that_nobody_reads_does_not_prevent_replay():
+    program = irsched.lower(lambda x: with_length(x)[0], (torch.ones(3),))
+    assert program.interface.replayable and program(torch.ones(3)).sum() == 6

@@ -373,6 +373,9 @@ def direct_cases(device):
         ("", aten.fill.Tensor, x, y[0, 0]),
         ("", inductor_prims.fma, x, y, y[0]),  # as Dynamo spells an optimizer's addcmul_
         ("", aten.zero.default, x),
+        ("", aten.mm.default, x[:, :1], y[:1]),
+        ("", aten.bmm.default, x[:, :, None].half(), y[:, None].half()),
+        ("call", aten.mm.default, x, y.T),
         ("", aten.copy.default, x, whole[0]),
         (
             "",

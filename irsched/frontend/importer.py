@@ -83,7 +83,22 @@ class Imported:
     offsets: dict[int, int] = field(default_factory=dict)  # storage offsets that inputs must have
 
 
+def _without_unread_integers(node: fx.Node) -> Any:
+    """Such as the lengths that attention returns, which would keep it from being replayed."""
+    if any(user.target is not operator.getitem for user in node.users):
+        return node.meta["val"]
+    read = [user.meta.get("val") for user in node.users if user.users]
+    if any(isinstance(x, int | torch.SymInt | list | tuple | None) for x in read):
+        return node.meta["val"]
+    return tuple(
+        None if type(x) is int or (isinstance(x, torch.SymInt) and x.node.has_hint()) else x
+        for x in node.meta["val"]
+    )
+
+
 def fake_of(node: fx.Node) -> Any:
+    if isinstance(node.target, OpOverload) and isinstance(node.meta.get("val"), list | tuple):
+        return _without_unread_integers(node)
     if "val" in node.meta or node.op != "call_function":
         return node.meta.get("val")
     # Some higher-order ops have none of their own, but the parts taken from them do.

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from irsched.dialects.dtypes import BOOL, F32, F64, I32, I64, DType
+from irsched.dialects.index import ONE
 from irsched.dialects.nest import Nest
 from irsched.dialects.scalar import (
     ELEMENTWISE,
@@ -333,6 +334,15 @@ def _arange(out: Tensor, start: Any, end: Any = None, step: Any = 1, **placement
 
 
 rule("iota")(lambda out, length, start, step, **placement: _steps(out, start, step, **placement))
+
+
+@rule("mm bmm")
+def _outer_product(out: Tensor, x: Tensor, y: Tensor) -> Nest:
+    require(x.shape[-1] == y.shape[-2] == ONE and x.dtype is y.dtype is out.dtype)
+    require(out.dtype.kind == "float" and x.rank == y.rank == out.rank)
+    working = out.dtype.arithmetic
+    # A sum starts from zero, so it never gives a negative one.
+    return filled(out, lambda at: element(x, at, working) * element(y, at, working) + 0.0)
 
 
 def _triangle(keep: str, out: Tensor, x: Tensor, diagonal: Any = 0) -> Nest:
