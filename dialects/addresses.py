@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from irsched.dialects.index import ONE, ZERO, Atom, Bounded, Index, Loop, product, total
+from irsched.dialects.index import ONE, ZERO, Atom, Bounded, Index, Loop, Window, product, total
 from irsched.dialects.ranges import (
     CACHED,
     bounds,
@@ -113,8 +113,8 @@ def nesting(address: Index) -> tuple[Loop, ...] | None:
 
 
 def injective(address: Index, loops: Sequence[Loop]) -> bool:
-    """Whether different iterations of `loops` always have different addresses."""
-    order = nesting(address)
+    """Whether different iterations of `loops` always have different addresses, unless masked."""
+    order = nesting(address.expand(lambda x: x.operands[0] if isinstance(x, Window) else x.index))
     return order is not None and set(order) == set(loops)
 
 

@@ -91,7 +91,7 @@ class Loop(Bounded):
 
 
 class Window(Bounded):
-    """`window(x, n)` is `x`. Where `x` is outside `[0, n)`, a load through it is masked."""
+    """`window(x, n)` is `x`. Where `x` is outside `[0, n)`, an access through it is masked."""
 
     name = "window"
 

@@ -13,8 +13,19 @@ from itertools import pairwise
 
 from irsched.dialects.addresses import count, flatten, nesting
 from irsched.dialects.dtypes import DType
-from irsched.dialects.index import ONE, ZERO, FloorDiv, Index, Keyed, Loop, Mod, Symbol, Window
-from irsched.dialects.ranges import CACHED, exact_quotient
+from irsched.dialects.index import (
+    ONE,
+    ZERO,
+    Atom,
+    FloorDiv,
+    Index,
+    Keyed,
+    Loop,
+    Mod,
+    Symbol,
+    Window,
+)
+from irsched.dialects.ranges import CACHED, exact_quotient, within
 from irsched.dialects.scalar import REDUCTIONS, Rewrite, Scalar, apply, load, looked_up, walk
 
 ATOMICS = ("sum", "amax", "amin")
@@ -44,7 +55,16 @@ class Store:
         return not self.atomic and not self.address.lookups
 
     def rewritten(self, rewrite: Rewrite) -> Store:
-        return Store(self.buffer, rewrite.index(self.address), rewrite(self.value), self.atomic)
+        def kept(atom: Atom) -> Index:
+            """A load may drop a window that is never open, but a store must stay masked."""
+            if not isinstance(atom, Window):
+                return rewrite.index(atom.index)
+            at, extent = map(rewrite.index, atom.operands)
+            return at if within(at, extent) else Window(at, extent).index
+
+        masked = any(isinstance(atom, Window) for atom in self.address.atoms)
+        address = self.address.expand(kept) if masked else rewrite.index(self.address)
+        return Store(self.buffer, address, rewrite(self.value), self.atomic)
 
 
 Access = Scalar | Store  # a load or a store

@@ -7,10 +7,11 @@ adds only once to each address.
 
 from __future__ import annotations
 
-from irsched.dialects.index import Index, Loop
+from irsched.dialects.index import Index, Loop, Window
 from irsched.dialects.nest import Nest, Store, normalised, runs_along_rows
 from irsched.dialects.ranges import ceildiv, floordiv, mod, nonnegative
-from irsched.dialects.scalar import REDUCTIONS, Rewrite, Scalar, const, inside, walk, where
+from irsched.dialects.reductions import reduces
+from irsched.dialects.scalar import Rewrite, Scalar, const, inside, where
 
 CHUNKS, MIN_CHUNKS, MIN_LENGTH = 256, 128, 16
 MIN_ELEMENTS = 12 << 20  # fewer are still in the cache when they are read again
@@ -28,8 +29,8 @@ def chunk_size(total: Index, chunks: Index) -> Index:
     return ceildiv(total, chunks * 16) * 16
 
 
-def _reduces(value: Scalar) -> bool:
-    return any(x.op in REDUCTIONS for x in walk([value]))
+def fills(chunks: Index, size: Index, total: Index) -> bool:
+    return nonnegative(chunks * size - total) or size == chunk_size(total, chunks)
 
 
 def sums_chunks(nest: Nest) -> bool:
@@ -42,7 +43,7 @@ def sums_chunks(nest: Nest) -> bool:
         and runs_along_rows(nest)
         and not any(index.lookups for index in nest.indices)
         and all(
-            x.direct and (x.value.op == "sum") != x.per_column and not _reduces(_term(x))
+            x.direct and (x.value.op == "sum") != x.per_column and not reduces(_term(x))
             for x in nest.stores
         )
     )
@@ -57,13 +58,13 @@ def turned(nest: Nest, total: Index) -> Nest | None:
     (chunk, *rest), (within,) = nest.rows, nest.columns
     chunks, size = chunk.extent, within.extent
     exists, stores = inside(chunk.index * size + within.index, total), []
-    if not (nonnegative(chunks * size - total) or size == chunk_size(total, chunks)):
+    if not fills(chunks, size, total):
         return None
     row = Loop(max(loop.axis for loop in nest.rows) + 1, total)
     rewrite = Rewrite({chunk: floordiv(row.index, size), within: mod(row.index, size)})
     for store in nest.stores:
         term = _term(store)
-        if chunks * size != total:
+        if chunks * size != total and Window(*exists.indices) not in store.address.atoms:
             inner = term.args[1] if term.op == "where" else term
             if store.per_column or term != where(exists, inner, const(0, term.dtype)):
                 return None

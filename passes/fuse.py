@@ -232,8 +232,11 @@ class _Fusion:
         shared = sum(min(size, b.get(value, 0)) for value, size in a.items())
         return 8 * shared >= min(sum(a.values()), sum(b.values()))
 
-    def duplicate_cheap(self) -> bool:
-        """Gives each reader its own copy of a kernel that reads no more than it writes."""
+    def duplicate_cheap(self, growth: float = 16 / 17) -> bool:
+        """Gives each reader its own copy of a kernel that writes `growth` times what it reads.
+
+        By default it may read a little more, such as a number for each row.
+        """
         changed, editor = False, self.editor
         for kernel in self.kernels():
             (nest,), (old, new), *rest = kernel.nests, *kernel.next_versions.items()
@@ -243,7 +246,7 @@ class _Fusion:
             if len(readers) < 2 or is_returned(new) or overwriter_of(new) or is_awaited(kernel):
                 continue
             read, stored = (sum(self.traffic(kernel, loads).values()) for loads in (True, False))
-            if 16 * read > 17 * stored:  # a number for each row does not count
+            if read * growth > stored:
                 continue
             if editor.reaches(users_of(kernel.token), readers) or not all(
                 isinstance(x, KernelOp) and _is_fusible(x) and self.inlines(kernel, x)
@@ -326,6 +329,8 @@ class Fuse(GraphPass):
     def run(self, graph: GraphOp) -> None:
         with Editor(graph) as editor:
             fusion = _Fusion(editor)
+            # Once a widening cast has taken in its producer, the wide form would be stored.
+            fusion.duplicate_cheap(growth=2)
             for _ in range(self.rounds):
                 # First what saves a buffer at no cost, and last what repeats work.
                 changes = [fusion.vertically(_Pair.inline)]

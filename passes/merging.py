@@ -35,6 +35,7 @@ from irsched.dialects.scalar import (
     walk,
     where,
 )
+from irsched.passes.column_sums import fills
 
 MAX_LINKS = 4  # shared accesses tried as a way to line two nests up
 
@@ -127,6 +128,10 @@ def patched(first: Nest, second: Nest, blank: frozenset[int]) -> Nest | None:
 
 def _lined_up(host: Nest, guest: Nest, at_host: Index, at_guest: Index) -> list[Store] | None:
     """The guest's stores over the host's loops, such that the two addresses are equal."""
+    if (at_host, host.loops) == (at_guest, guest.loops):
+        return list(guest.stores)
+    if padding := next((x for x in at_host.atoms if isinstance(x, Window)), None):
+        return _padded(host, guest, padding, at_host, at_guest)
     if nesting(at_host) is None or (loops := solve(at_guest, at_host)) is None:
         return None
     host_rest = [loop for loop in host.loops if loop not in at_host.loops]
@@ -151,6 +156,28 @@ def _lined_up(host: Nest, guest: Nest, at_host: Index, at_guest: Index) -> list[
         if old.atomic and count(guest.loops_of(old)) != count(host.loops_of(new)):
             return None
     return stores
+
+
+def _padded(
+    host: Nest, guest: Nest, padding: Window, at_host: Index, at_guest: Index
+) -> list[Store] | None:
+    """For a host whose chunks run past the end. There, the guest's stores are masked too."""
+    flat, total = padding.operands
+    pair = sorted(flat.loops, key=lambda loop: loop.inner)
+    if guest.columns or any(index.lookups for index in guest.indices):
+        return None
+    if [loop.inner for loop in pair] != [False, True]:
+        return None
+    if flat != flatten(pair) or not fills(pair[0].extent, pair[1].extent, total):
+        return None
+    whole = Loop(max(loop.axis for loop in host.loops) + 1, total, inner=True)
+    rest = [loop for loop in host.loops if loop not in pair]
+    at = at_host.expand(lambda atom: (whole if atom == padding else atom).index)
+    if not at.loops.isdisjoint(pair):
+        return None
+    stores = _lined_up(Nest([*rest, whole], (), ()), guest, at, at_guest)
+    masked = [store.rewritten(Rewrite({whole: padding.index})) for store in stores or ()]
+    return masked if all(x.direct and padding in x.address.atoms for x in masked) else None
 
 
 def _links(first: Nest, second: Nest) -> list[tuple[Index, Index]]:

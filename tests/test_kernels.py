@@ -121,3 +121,37 @@ def test_tensors_past_two_billion_elements():
         for got, want in zip(compiler(dynamic=dynamic)(fn)(x, rows), fn(copy, rows), strict=True):
             assert torch.equal(got, want)
         assert torch.equal(x, copy)
+
+
+@pytest.mark.parametrize("shape", [(2, 33000), (700, 70)])
+def test_a_split_softmax_and_variance_read_their_input_once(shape, mode):
+    dim, x = shape.index(max(shape)), torch.randn(shape, device=mode) + 300
+    x[0, 0] = 2000
+    masked = x.clone()
+    masked.narrow(dim, 0, max(shape) // 2).fill_(-math.inf)
+    for fn, given, reads in ((torch.var_mean, x, 1), (torch.softmax, masked, 2)):
+        program = irsched.lower(lambda x, fn=fn: fn(x, dim), (given,))
+        torch.testing.assert_close(program(given), fn(given, dim), rtol=1e-4, atol=1e-9)
+        assert program.source.count("tl.load(x_ptr") == reads
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_chunks_that_overrun_take_in_elementwise_work(dynamic, mode):
+    def fn(x, y):
+        y[:-1] = (z := x * 2 + y[:-1])
+        return z.sum(0), z.tanh().amax(0)
+
+    x, y = torch.randn(701, 70, device=mode), torch.randn(702, 70, device=mode)
+    with compiled_programs() as programs:
+        check(fn, x, y, compile=compiler(dynamic=dynamic), atol=1e-3)
+    assert programs[0].report.kernels == 2
+
+
+@pytest.mark.parametrize("columns", [600, 768])
+def test_a_row_is_held_in_pieces(columns, mode):
+    def fn(x):
+        x[:-1] = F.layer_norm(x[:-1].softmax(-1), (columns,))
+
+    with compiled_programs() as programs:
+        check(fn, torch.randn(6, columns, device=mode))
+    assert "1024" not in programs[0].source

@@ -12,6 +12,7 @@ from irsched.dialects.nest import (
     Access,
     Nest,
     Store,
+    column_totals,
     fastest_loop,
     is_plain_matmul,
     normalised,
@@ -20,10 +21,11 @@ from irsched.dialects.nest import (
     unrolled,
 )
 from irsched.dialects.races import Plan, plan
-from irsched.dialects.ranges import ceildiv, mod
-from irsched.dialects.scalar import Scalar
+from irsched.dialects.ranges import ceildiv, mod, window
+from irsched.dialects.scalar import Rewrite, Scalar, apply, identity, inside, where
 
 MAX_UNROLLED, MAX_UNROLLED_VALUES = 8, 600
+MIN_PIECE = 128
 STAGES = 4  # of a matmul's operands that are on their way at once
 
 
@@ -202,6 +204,34 @@ def _pointwise(
     return Tiling(nest, guard, tuple(rest), (last,), block // width, width)
 
 
+def _in_pieces(nest: Nest, length: int) -> Nest:
+    """Triton's tiles are powers of two. A row of another length is held as several of them."""
+    (loop,), whole = nest.columns, nest.columns[0].extent
+    piece, within = Loop(1, ceildiv(whole, length), True), Loop(0, Index.of(length), True)
+    flat = piece.index * length + within.index
+    rewrite = Rewrite({loop: window(flat, whole)})
+    for x in nest.reductions:
+        term = where(inside(flat, whole), rewrite(x.args[0]), identity(x.op, x.dtype))
+        rewrite.values[x.key] = apply(x.op, term)
+    stores = [store.rewritten(rewrite) for store in nest.stores]
+    return unrolled(Nest(nest.rows, [piece, within], stores), piece)
+
+
+def _held(tiling: Tiling) -> Tiling:
+    """Of a tiling that has whole rows in registers, a form that wastes fewer of them."""
+    nest, columns = tiling.nest, count(tiling.inner).value or 0
+    length = tiling.width // (8 if 8 * columns <= 5 * tiling.width else 4)
+    wasteful = length >= MIN_PIECE and tiling.width < 2 * columns <= 3 * tiling.width // 2
+    plain = len(nest.columns) == 1 and not any(index.lookups for index in nest.indices)
+    spread = all(x.direct or x in column_totals(nest) for x in nest.stores if x.per_column)
+    if not (wasteful and plain and spread) or tiling.guard or runs_along_rows(nest):
+        return tiling
+    if len(nest.values) * columns > MAX_UNROLLED_VALUES * length:
+        return tiling
+    nest, warps = _in_pieces(nest, length), max(1, min(16, tiling.block * length // 256))
+    return replace(tiling, nest=nest, inner=nest.columns, width=length, warps=warps)
+
+
 def _by_rows(chosen: Plan, machine: Machine, estimate: Callable[[Index], int]) -> Tiling:
     nest = chosen.nest
     rows, columns = estimate(count(nest.rows)), count(nest.columns)
@@ -255,5 +285,5 @@ def tile(nest: Nest, machine: Machine, estimate: Callable[[Index], int]) -> Tili
             return tiling
         held = 0 < (count(nest.columns).value or 0) <= GPU.held
         if held and (length := rows_per_total(nest)):
-            return _by_chunks(nest, length, estimate)
-    return _by_rows(chosen, machine, estimate)
+            return _held(_by_chunks(nest, length, estimate))
+    return _held(_by_rows(chosen, machine, estimate))

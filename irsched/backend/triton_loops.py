@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from irsched.backend import triton_scalars as scalars
@@ -10,16 +10,10 @@ from irsched.backend.tiling import STAGES, ChunkTiling, MatmulTiling, Tiling
 from irsched.backend.triton_nest import NestWriter, Pointer
 from irsched.dialects.addresses import count
 from irsched.dialects.dtypes import F32
-from irsched.dialects.nest import Nest, Store, column_totals
+from irsched.dialects.nest import Store, column_totals
 from irsched.dialects.ranges import mod
-from irsched.dialects.scalar import REDUCTIONS, Scalar, apply, identity, looked_up, walk
-
-
-def _softmax_sums(nest: Nest) -> dict[Scalar, Scalar]:
-    """For each maximum, the sum of exponentials below it, which the same pass can find."""
-    tops = [x for x in nest.reductions if x.op == "amax" and x.dtype is F32]
-    sums = {top: apply("sum", apply("exp", top.args[0] - top)) for top in tops}
-    return {top: total for top, total in sums.items() if total in nest.reductions}
+from irsched.dialects.reductions import Deviations, deviations, softmax_maximum
+from irsched.dialects.scalar import REDUCTIONS, Scalar, const, identity, looked_up, walk
 
 
 def _needed_by(stores: Sequence[Store]) -> list[Scalar]:
@@ -33,19 +27,27 @@ class ColumnLoopWriter(NestWriter):
         self.place_rows("pid")
 
     def body(self) -> None:
-        nest, sums = self.nest, _softmax_sums(self.nest)
-        tops, depth = {total: top for top, total in sums.items()}, dict[Scalar, int]()
+        nest, depth = self.nest, dict[Scalar, int]()
+        riders = set()  # sums that are found in the pass of the reduction that they follow
         for value in nest.values:
-            below = max((depth[x] for x in value.inputs), default=0)
-            depth[value] = depth[tops[value]] if value in tops else below + (value.op in REDUCTIONS)
+            depth[value] = max((depth[x] for x in value.inputs), default=0)
+            if value.op in REDUCTIONS:
+                found = deviations(value)
+                early = (
+                    found and max(depth[found.value], depth.get(found.live, 0)) + 1 == depth[value]
+                )
+                if early or softmax_maximum(value):
+                    riders.add(value)
+                else:
+                    depth[value] += 1
         by_column = [store for store in nest.stores if store.per_column]
         # Columns are stored in the last pass, which comes after every other load.
         needed = [*_needed_by(by_column), *nest.loads]
         passes = max([*depth.values(), *(depth[x] + 1 for x in needed if by_column)])
         for layer in range(1, passes + 1):
             self.compute(x for x in nest.values if depth[x] < layer and not x.per_column)
-            reductions = [x for x in nest.reductions if depth[x] == layer and x not in tops]
-            self.one_pass(reductions, sums, by_column if layer == passes else ())
+            reductions = [x for x in nest.reductions if depth[x] == layer]
+            self.one_pass(reductions, riders, by_column if layer == passes else ())
         self.compute(x for x in nest.values if not x.per_column)
         self.store([store for store in nest.stores if not store.per_column])
 
@@ -57,26 +59,47 @@ class ColumnLoopWriter(NestWriter):
             yield
 
     def one_pass(
-        self, reductions: Sequence[Scalar], sums: Mapping[Scalar, Scalar], stores: Sequence[Store]
+        self, reductions: Sequence[Scalar], riders: Collection[Scalar], stores: Sequence[Store]
     ) -> None:
+        sums = {top: x for x in riders if (top := softmax_maximum(x))}
+        spreads = {x: found for x in riders if (found := deviations(x))}
         totals = {}
         for x in reductions:
-            starts = (
-                (scalars.LOWEST, identity("sum", F32)) if x in sums else (identity(x.op, x.dtype),)
-            )
-            totals[x] = ", ".join(self.fresh(self.whole(self.value(y)), "a") for y in starts)
+            if x in spreads:
+                totals[x] = self.start_spread(spreads[x])
+            elif x not in riders:
+                starts = [scalars.LOWEST, const(0, F32)] if x in sums else [identity(x.op, x.dtype)]
+                totals[x] = ", ".join(self.fresh(self.whole(self.value(y)), "a") for y in starts)
         with self.column_loop():
-            self.compute(x.args[0] for x in reductions)
             for x, total in totals.items():
-                op = "softmax" if x in sums else x.op
-                self.line(f"{total} = {scalars.combination(op, total, self.term(x))}")
+                if found := spreads.get(x):
+                    self.compute([found.value, found.live])
+                    live = " & ".join([self.value(found.live), *self.column_mask])
+                    step = f"prelude.spread_step({total}, {self.value(found.value)}, {live})"
+                else:
+                    self.compute(x.args)
+                    step = scalars.combination(
+                        "softmax" if x in sums else x.op, total, self.term(x)
+                    )
+                self.line(f"{total} = {step}")
             self.store(stores)
         for x, total in totals.items():
             if x in sums:
                 both = self.fresh(f"prelude.softmax_across({total})")
                 self.names |= {x.key: f"{both}[0]", sums[x].key: f"{both}[1]"}
+            elif x in spreads:
+                self.compute([centre := spreads[x].centre])
+                self.names[x.key] = self.fresh(f"prelude.spread({total}, {self.value(centre)})")
             else:
                 self.names[x.key] = self.fresh(scalars.across_columns(x.op, total, x.dtype))
+
+    def start_spread(self, found: Deviations) -> str:
+        """Lanes that are live together share their count."""
+        zero, tiling = self.value(const(0, found.value.dtype)), self.tiling
+        rows, columns = self.axes(found.live.loops)
+        shape = [tiling.block if rows else 1, tiling.width if columns or self.ragged else 1]
+        starts = f"tl.broadcast_to({zero}, {shape})", self.whole(zero), self.whole(zero)
+        return ", ".join(self.fresh(start, "a") for start in starts)
 
 
 class RowLoopWriter(NestWriter):

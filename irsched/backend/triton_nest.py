@@ -77,6 +77,7 @@ class NestWriter:
         self.row_mask: list[str] = []
         self.column_mask: list[str] = []
         self.guarded: list[str] = []
+        self.ragged = mod(count(tiling.inner), tiling.width).value != 0
         self.rounded = scalars.only_rounded(self.nest)
         runs = tiling.runs
         self.load_runs = {x.key: run for run in runs for x in run.lanes if isinstance(x, Scalar)}
@@ -139,7 +140,7 @@ class NestWriter:
         tiling = self.tiling
         self.line(f"col = {start}tl.arange(0, {tiling.width})[None, :]")
         self.widened("col")
-        if mod(count(tiling.inner), tiling.width).value != 0:
+        if self.ragged:
             self.line(f"col_ok = col < {self.index(count(tiling.inner))}")
             self.column_mask = ["col_ok"]
         self.unflatten("col", tiling.inner)

@@ -155,7 +155,10 @@ class _Evaluation:
         if store.direct and (view := self.strided(store)) is not None:
             view.copy_(value)
             return
-        address, value = (x.expand(shape).flatten() for x in (self.index(store.address), value))
+        live = self.full(True, torch.bool).expand(shape)
+        for window in (x for x in store.address.nested_atoms if isinstance(x, Window)):
+            live = live & self.inside(*window.operands)
+        address, value = (x.expand(shape)[live] for x in (self.index(store.address), value))
         if store.atomic:
             self.elements(store).scatter_reduce_(0, address, value, store.atomic)
         else:

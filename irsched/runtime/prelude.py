@@ -157,6 +157,24 @@ def softmax_across(tops: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
+def spread_step(
+    count: tl.tensor, mean: tl.tensor, squares: tl.tensor, x: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Welford's update of a mean and of the sum of squared distances from it."""
+    count += live.to(count.dtype)
+    distance = tl.where(live, x - mean, 0)
+    move = distance * (1 / tl.maximum(count, 1))
+    return count, mean + move, tl.fma(distance, distance - move, squares)
+
+
+@triton.jit
+def spread(counts: tl.tensor, means: tl.tensor, squares: tl.tensor, centre: tl.tensor) -> tl.tensor:
+    """The sum of squared distances from `centre`, out of what `spread_step` kept for each lane."""
+    distances = tl.where(counts > 0, means - centre, 0)
+    return tl.sum(squares + counts * distances * distances, 1)[:, None]
+
+
+@triton.jit
 def philox(seed: tl.tensor, counter: tl.tensor, stream: tl.tensor, word: tl.tensor) -> tl.tensor:
     """One of the four numbers that curand_uniform4 gives. Neighbours in a thread share the work."""
     count, thread = _promote(counter, stream)
