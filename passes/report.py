@@ -59,7 +59,7 @@ def copies_in(step: Step, storages: Storages) -> int:
     return sum(len(both) > 1 and not all(map(is_lent, both)) for both in touched)
 
 
-def _slow_calls(steps: Sequence[Step], step_ns: int) -> Iterator[str]:
+def _slow_calls(steps: Sequence[Step], step_ns: float) -> Iterator[str]:
     """Only torch's own operators are judged, since what any other does is unknown."""
     unfused, flexible = defaultdict[str, list[Step]](list), list[Step]()
     for step in steps:

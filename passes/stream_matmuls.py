@@ -120,7 +120,7 @@ def _matmul(expansion: Expansion, siblings: Sequence[Layout]) -> None:
         _parts(depth, wanted) if starved and not by_rows else 1,
         lambda at, k: (x.at([*at[:-1], k]), weight.at([*at[:-2], k, at[-1]])),
         lambda at, total: total + cast(bias[0].at(at), F32) if bias else total,
-        max(y.shape[-1].value or 0 for y in (out, *together)),
+        max(y.shape[-1].value or 0 for y in (out.layout, *together)),
     )
     expansion.finish(out)
 

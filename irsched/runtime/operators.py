@@ -49,4 +49,4 @@ def operator(target: str) -> Callable[..., Any]:
             found = getattr(packet, overload)._op if known else None if overload else packet
     if found is None:
         raise IRError(f'"{target}" is not a registered operator: import the module that defines it')
-    return found  # type: ignore[no-any-return]
+    return found
