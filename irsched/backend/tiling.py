@@ -26,6 +26,7 @@ from irsched.dialects.scalar import Rewrite, Scalar, apply, identity, inside, wh
 
 MAX_UNROLLED, MAX_UNROLLED_VALUES = 8, 600
 MIN_PIECE = 128
+LIGHT = 30  # values in a nest that leave registers for twice the elements in a thread
 STAGES = 4  # of a matmul's operands that are on their way at once
 
 
@@ -130,7 +131,7 @@ class ChunkTiling(Tiling):
     """A program loops over `length` whole rows, a block at a time, and keeps their totals."""
 
     length: Index = ONE
-    stages: int = 2
+    stages: int = 1
 
     @property
     def programs(self) -> Index:
@@ -140,6 +141,10 @@ class ChunkTiling(Tiling):
 def _at_least(n: float) -> int:
     """The next power of two."""
     return 1 << max(0, int(n) - 1).bit_length()
+
+
+def _warps(elements: int, each: int, least: int = 4) -> int:
+    return max(least, min(16, elements // each))
 
 
 def _cuts(nest: Nest) -> Iterator[tuple[Loop, int]]:
@@ -228,7 +233,8 @@ def _held(tiling: Tiling) -> Tiling:
         return tiling
     if len(nest.values) * columns > MAX_UNROLLED_VALUES * length:
         return tiling
-    nest, warps = _in_pieces(nest, length), max(1, min(16, tiling.block * length // 256))
+    nest = _in_pieces(nest, length)
+    warps = _warps(tiling.block * length, 256, least=min(2, length // MIN_PIECE))
     return replace(tiling, nest=nest, inner=nest.columns, width=length, warps=warps)
 
 
@@ -239,17 +245,24 @@ def _by_rows(chosen: Plan, machine: Machine, estimate: Callable[[Index], int]) -
     passes = len(nest.reductions) > 1 or any(store.per_column for store in nest.stores)
     held = machine.held if passes else machine.held // 2
     if runs_along_rows(nest):
-        block = min(_at_least(rows), 64 if rows >= 64 * machine.programs // 2 else 32)
+        block = min(_at_least(rows / 16), 64 if rows >= 64 * machine.programs // 2 else 32)
         if chosen.hold:
             block = max(1, min(block, GPU.held // width))
         else:
-            width = min(width, max(2, held // 2 // block))
+            width = min(width, max(2, held // 8 // block))
+        warps = _warps(block * width, 256, least=2)
     else:
-        if not chosen.hold and (columns.value is None or width > held):
+        looped = not chosen.hold and (columns.value is None or width > held)
+        if looped:
             width = max(min(32, held), min(width, held // 4))
         wanted = max(rows / machine.programs, machine.smallest * 4 / width)
         block = max(1, min(_at_least(wanted), _at_least(rows), 2 * machine.largest // width))
-    warps = max(4, min(16, block * width // 512))
+        # The fewer warps share a row, the less they have to exchange.
+        light = len(nest.values) <= LIGHT and rows >= machine.programs
+        if light and not (looped or nest.multiplies):
+            warps = _warps(block * width, 1024, least=2)
+        else:
+            warps = _warps(block * width, 512)
     return Tiling(nest, chosen.guard, nest.rows, nest.columns, block, width, warps)
 
 
@@ -268,11 +281,20 @@ def _matmul(nest: Nest, machine: Machine, estimate: Callable[[Index], int]) -> T
     return MatmulTiling(nest, None, outer, inner, block, width, batch=batch, depth=depth)
 
 
-def _by_chunks(nest: Nest, length: Index, estimate: Callable[[Index], int]) -> Tiling:
+def _by_chunks(
+    nest: Nest, length: Index, machine: Machine, estimate: Callable[[Index], int]
+) -> Tiling:
     width = _at_least(estimate(count(nest.columns)))
     block = max(1, min(2048 // width, _at_least(estimate(length))))
-    warps = max(4, min(16, block * width // 512))
-    return ChunkTiling(nest, None, nest.rows, nest.columns, block, width, warps, length=length)
+    warps = _warps(block * width, 512)
+    tiling = _held(
+        ChunkTiling(nest, None, nest.rows, nest.columns, block, width, warps, length=length)
+    )
+    # Rows that are fetched ahead wait in shared memory.
+    fetched = [x for x in tiling.nest.loads if not x.loops.isdisjoint(tiling.outer)]
+    each = block * sum(x.dtype.bytes * (tiling.width if x.per_column else 1) for x in fetched)
+    assert isinstance(tiling, ChunkTiling)
+    return replace(tiling, stages=1 + min(2, machine.shared_bytes // max(1, each)))
 
 
 def tile(nest: Nest, machine: Machine, estimate: Callable[[Index], int]) -> Tiling:
@@ -285,5 +307,5 @@ def tile(nest: Nest, machine: Machine, estimate: Callable[[Index], int]) -> Tili
             return tiling
         held = 0 < (count(nest.columns).value or 0) <= GPU.held
         if held and (length := rows_per_total(nest)):
-            return _held(_by_chunks(nest, length, estimate))
+            return _by_chunks(nest, length, machine, estimate)
     return _held(_by_rows(chosen, machine, estimate))

@@ -8,9 +8,9 @@ from typing import cast
 
 from irsched.backend import triton_scalars as scalars
 from irsched.backend.tiling import Run, Tiling
-from irsched.dialects.addresses import count
+from irsched.dialects.addresses import count, flatten
 from irsched.dialects.dtypes import BOOL, DType
-from irsched.dialects.index import Atom, FloorDiv, Index, Lookup, Loop, Max, Mod, Window
+from irsched.dialects.index import ZERO, Atom, FloorDiv, Index, Lookup, Loop, Max, Mod, Window
 from irsched.dialects.nest import Access, Store
 from irsched.dialects.ranges import less, mod, nonnegative
 from irsched.dialects.scalar import REDUCTIONS, Scalar, identity, looked_up
@@ -212,9 +212,18 @@ class NestWriter:
         return [*filter(None, (self.in_range(*operands) for operands in windows)), *valid]
 
     def pointer(self, access: Access) -> str:
-        offset = self.index(access.address, grouped=len(access.address.terms) > 1)
-        base = self.pointers[access.buffer, access.dtype]
-        return base if offset == "0" else f"{base} + {offset}"
+        address, parts = access.address, []
+        # Triton sees that neighbours are contiguous in `row`, but not in the sum of its digits.
+        for flat, loops in (("row", self.tiling.outer), ("col", self.tiling.inner)):
+            for digits in (loops[n:] for n in range(len(loops) - 1)):
+                if (rest := address - flatten(digits)).loops.isdisjoint(digits):
+                    wrapped = f" % {self.index(count(digits), True)}" * (digits != loops)
+                    address, parts = rest, [*parts, flat + wrapped]
+                    break
+        parts = [self.index(address)] * (address != ZERO) + parts
+        offset, base = " + ".join(parts), self.pointers[access.buffer, access.dtype]
+        grouped = len(parts) > 1 or len(address.terms) > 1
+        return f"{base} + ({offset})" if grouped else " + ".join([base, *parts])
 
     def compute(self, roots: Iterable[Scalar]) -> None:
         """Emits values inputs first, without entering what is known already."""
@@ -245,6 +254,8 @@ class NestWriter:
             return self.in_range(*value.indices)
         if value.op in REDUCTIONS:
             return scalars.across_columns(value.op, self.term(value), value.dtype)
+        if value.op == "philox":
+            return self.random(value)
         if value.op != "load":
             return scalars.operation(value, self.value, value.key in self.rounded)
         if value.buffer in self.numbers:
@@ -259,6 +270,18 @@ class NestWriter:
         if self.axes(loops) == (True, bool(self.tiling.inner)):
             mask += self.guarded
         return self.loaded(pointer, mask, value.dtype)
+
+    def random(self, value: Scalar) -> str:
+        """Neighbours share a draw only if one thread has them, as it does of a tile that is loaded.
+
+        Triton lays the draws out like such a tile if they meet it, in a choice that LLVM removes.
+        """
+        drawn = f"prelude.philox({', '.join(map(self.value, value.args))})"
+        for load in self.nest.loads:
+            alike = self.axes(load.loops) == self.axes(value.loops) and load.address.varies
+            if alike and load.dtype.kind == "float" and not load.address.lookups:
+                return f'tl.where({self.value(load)} < float("-inf"), 0, {drawn})'
+        return drawn
 
     @staticmethod
     def loaded(pointer: str, mask: Sequence[str], dtype: DType) -> str:

@@ -26,7 +26,6 @@ _FORMS: dict[str | tuple[str, object], str] = {
     "round": "libdevice.nearbyint({})",
     "sigmoid": "1 / (1 + libdevice.exp(-{}))",
     "product": "{}.to(tl.float32) * {}.to(tl.float32)",
-    "philox": "prelude.philox({}, {}, {}, {})",
     ("neg", "int"): "-{}",
     ("neg", "float"): "{} * -1.0",  # Triton subtracts from zero, which loses the sign of zero
     ("pow", "int"): "prelude.power({}, {})",

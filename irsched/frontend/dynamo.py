@@ -125,7 +125,12 @@ def backend(
     if reason := unsafe_write(module):
         _warn(reason)
         return module.forward
-    with progress("compiling"), cached_tracing(module, example_inputs, settings) as cached:
+    with (
+        progress("compiling"),
+        # Or checkpointed dropout on a GPU would draw from generators of its own, unlike eager.
+        torch._functorch.config.patch(graphsafe_rng_functionalization=False),
+        cached_tracing(module, example_inputs, settings) as cached,
+    ):
         compiled = aot_autograd(
             fw_compiler=partial(_compile, "forward", settings, names, cached),
             bw_compiler=partial(_compile, "backward", settings, names, cached),

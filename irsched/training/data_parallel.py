@@ -48,7 +48,7 @@ def _mesh_of(weight: Tensor) -> DeviceMesh | None:
 def _joined(mesh: DeviceMesh, inner: DeviceMesh, name: str) -> DeviceMesh:
     try:
         return DeviceMesh._concatenate([mesh, inner])
-    except (AssertionError, RuntimeError) as error:
+    except (AssertionError, RuntimeError, TypeError) as error:
         raise ValueError(
             f"{name} is a DTensor already, so data_parallel needs another dimension of the mesh "
             'that its own was taken from, such as mesh["dp"] beside mesh["tp"]'
