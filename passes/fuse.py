@@ -240,9 +240,11 @@ class _Fusion:
         changed, editor = False, self.editor
         for kernel in self.kernels():
             (nest,), (old, new), *rest = kernel.nests, *kernel.next_versions.items()
-            if rest or not isinstance(old.owner, EmptyOp) or nest.columns or _work(nest) > CHEAP:
+            if rest or not isinstance(old.owner, EmptyOp) or nest.columns:
                 continue
             readers = editor.in_order(users_of(new))
+            if _work(nest) > CHEAP and _work(nest) * len(readers) > AFFORDABLE:
+                continue
             if len(readers) < 2 or is_returned(new) or overwriter_of(new) or is_awaited(kernel):
                 continue
             read, stored = (sum(self.traffic(kernel, loads).values()) for loads in (True, False))
@@ -260,6 +262,8 @@ class _Fusion:
 
     def inlines(self, first: KernelOp, second: KernelOp) -> bool:
         pair = _Pair(self, first, second)
+        if _work(pair.first) > CHEAP and pair.repeats() > 1:
+            return False
         nest = inlined(pair.first, pair.second, pair.blank)
         return nest is not None and not _flaw(nest)
 

@@ -58,7 +58,9 @@ def _value_at(store: Store, address: Index) -> tuple[Scalar, Scalar]:
     if found is None or any(value.op in REDUCTIONS for value in needed):
         raise _Unforwardable
     value = Rewrite(found.loops)(store.value)
-    indices = walk(data for x in walk([value]) for data in looked_up(x.indices))
+    lookups = {atom for x in walk([value]) for index in x.indices for atom in index.lookups}
+    # The reader's own are checked in all its lanes anyway.
+    indices = walk(looked_up([atom.index for atom in lookups.difference(address.lookups)]))
     # In lanes that are masked off, an index would be computed from nothing and fail its check.
     atoms = (atom for x in indices for index in x.indices for atom in index.nested_atoms)
     may_be_empty = any(at == ZERO for at, _ in found.conditions)

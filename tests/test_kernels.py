@@ -21,6 +21,12 @@ def small_chunks(monkeypatch):
         monkeypatch.setattr(column_sums, name, value)
 
 
+@pytest.fixture
+def long_blocks(mode, monkeypatch):
+    """An odd seed would take the interpreter through a long row four elements at a time."""
+    monkeypatch.setenv("IRSCHED_SHUFFLE_PROGRAMS", "2")
+
+
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(("rows", "dynamic"), [((512,), False), ((3, 173), False), ((520,), True)])
 def test_a_norm_sums_its_weights_gradient_in_the_same_pass(rows, dynamic, mode):
@@ -36,6 +42,7 @@ def test_a_norm_sums_its_weights_gradient_in_the_same_pass(rows, dynamic, mode):
     assert programs[1].source.count("tl.range") == 1
 
 
+@pytest.mark.usefixtures("long_blocks")
 def test_a_long_softmax_finds_maximum_and_sum_in_one_pass(mode):
     x = torch.randn(7, 17000, device=mode) * 30
     x[0], x[1, :9000], x[2, 5], x[3, 8200] = -math.inf, -math.inf, math.inf, math.nan
@@ -123,6 +130,7 @@ def test_tensors_past_two_billion_elements():
         assert torch.equal(x, copy)
 
 
+@pytest.mark.usefixtures("long_blocks")
 @pytest.mark.parametrize("shape", [(2, 33000), (700, 70)])
 def test_a_split_softmax_and_variance_read_their_input_once(shape, mode):
     dim, x = shape.index(max(shape)), torch.randn(shape, device=mode) + 300
@@ -155,3 +163,32 @@ def test_a_row_is_held_in_pieces(columns, mode):
     with compiled_programs() as programs:
         check(fn, torch.randn(6, columns, device=mode))
     assert "1024" not in programs[0].source
+
+
+def gated_loss(x, gate, up, head, labels):
+    logits = (F.silu(x @ gate) * (x @ up)) @ head
+    return F.cross_entropy(logits.float(), F.pad(labels, (0, 1), value=-100)[1:])
+
+
+def gated_arguments(device):
+    shapes = (6, 4), (4, 8), (4, 8), (8, 64)
+    leaves = [torch.randn(x, device=device).bfloat16().requires_grad_() for x in shapes]
+    return *leaves, torch.randint(64, (6,), device=device)
+
+
+def test_activations_are_recomputed_to_make_room_for_the_logits(mode):
+    with compiled_programs() as programs:
+        check(gated_loss, *gated_arguments(mode), backward=True, twice=True, atol=0.1, rtol=0.05)
+    saved = [str(x.type) for x in programs[0].graph.terminator.values]
+    assert sum("6, 8]" in x or "8, 6]" in x for x in saved) == 2  # the product is not among them
+
+
+def test_a_whole_step_stores_neither_wide_logits_nor_its_gate(mode):
+    def step(*arguments):
+        return torch.func.grad(gated_loss, (1, 2, 3))(*arguments)
+
+    arguments = [x.detach() for x in gated_arguments(mode)]
+    with compiled_programs() as programs:
+        check(step, *arguments, atol=0.1, rtol=0.05)
+    assert "irs.empty -> f32[6, 64]" not in programs[0].ir
+    assert programs[0].ir.count("irs.empty -> bf16[6, 8]") == 3  # the product, and two gradients

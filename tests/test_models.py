@@ -81,7 +81,7 @@ def test_gpt2_with_autocast_checkpointing_and_dropout(mode):
             rtol=2e-2,
             compile=lambda fn: torch.compile(fn, backend="irsched"),
         )
-    assert not other_calls(programs, "dropout", "bernoulli", *MASKS)
+    assert not other_calls(programs, "dropout", "bernoulli", "philox_state", *MASKS)
 
 
 @pytest.mark.slow

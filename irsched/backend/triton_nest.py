@@ -212,7 +212,7 @@ class NestWriter:
         return [*filter(None, (self.in_range(*operands) for operands in windows)), *valid]
 
     def pointer(self, access: Access) -> str:
-        address, parts = access.address, []
+        address, parts = access.address, list[str]()
         # Triton sees that neighbours are contiguous in `row`, but not in the sum of its digits.
         for flat, loops in (("row", self.tiling.outer), ("col", self.tiling.inner)):
             for digits in (loops[n:] for n in range(len(loops) - 1)):

@@ -13,12 +13,12 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch._aot_autograd.schemas import OutputType
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from irsched.cache.traces import Boxed, Compiled, cached_tracing
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.fx import import_fx
 from irsched.frontend.hazards import unsafe_write
+from irsched.frontend.partition import partition
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
 from irsched.passes.pipeline import collector_paused
@@ -50,17 +50,6 @@ def _aliases_of_inputs(module: fx.GraphModule) -> list[int]:
     return [
         n for n, at in plain.items() if len(plain) == len(infos) and infos[at].output_type in kinds
     ]
-
-
-def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Autograd detaches each result that it saves, and torch recomputes nothing past a detach."""
-    aten = torch.ops.aten
-    for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
-        with joint.graph.inserting_before(node):
-            alias = joint.graph.call_function(aten.alias.default, node.args)
-        node.replace_all_uses_with(alias, propagate_meta=True)
-        joint.graph.erase_node(node)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _saved_activations(at_once: bool) -> Sequence[int]:
@@ -135,7 +124,7 @@ def backend(
             fw_compiler=partial(_compile, "forward", settings, names, cached),
             bw_compiler=partial(_compile, "backward", settings, names, cached),
             inference_compiler=partial(_compile, "inference", settings, names, cached),
-            partition_fn=_partition,
+            partition_fn=partition,
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )(module, example_inputs)

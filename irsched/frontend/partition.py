@@ -1,0 +1,81 @@
+"""Parts a joint graph into forward and backward graphs, and so decides what is saved."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+aten = torch.ops.aten
+SMALLER = range(4, 65)  # how many times, for an activation to be worth recomputing
+MAX_RECIPE = 16
+_MOVES = (aten._to_copy.default, aten._unsafe_view.default)
+
+
+def _bytes(node: fx.Node) -> int:
+    value = node.meta.get("val")
+    fixed = isinstance(value, Tensor) and isinstance(value.numel(), int)
+    return int(node.meta["val"].nbytes) if fixed else 0
+
+
+def _recipe(node: fx.Node, kept: Collection[fx.Node]) -> list[fx.Node]:
+    """The pointwise steps, in order, that give `node` from what is kept, if any do."""
+    steps, pending = {node}, [node]
+    while pending:
+        op = (step := pending.pop()).target
+        if not isinstance(op, torch._ops.OpOverload) or len(steps) > MAX_RECIPE:
+            return []
+        plain = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+        if not (plain or op.is_view or op in _MOVES) or op._schema.is_mutable:
+            return []
+        pending += (new := [x for x in step.all_input_nodes if x not in kept and x not in steps])
+        steps.update(new)
+    computes = any(torch.Tag.pointwise in getattr(x.target, "tags", ()) for x in steps)
+    return sorted(steps) if computes else []
+
+
+def _make_room(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
+    """Recomputes small activations, for as many bytes as the largest one has.
+
+    That is usually the logits, whose gradient stands beside them when memory is fullest. It cannot
+    take their place, since `retain_graph` may need them again.
+    """
+    output = forward.graph.output_node()
+    returned: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    twins = {x.name: x for x in backward.graph.find_nodes(op="placeholder")}
+    saved = [x for x in returned[results:] if x.op != "placeholder" and x.name in twins]
+    kept, largest = {x: twins[x.name] for x in saved}, max(map(_bytes, saved), default=0)
+    missing = largest
+    for node in sorted(set(saved) - set(returned[:results])):
+        worthwhile = missing > 0 and (size := _bytes(node)) and largest // size in SMALLER
+        if worthwhile and kept[node].users and (recipe := _recipe(node, kept)):
+            twin, copies = kept.pop(node), dict(kept)
+            with backward.graph.inserting_before(min(twin.users)):
+                for step in recipe:
+                    copies[step] = backward.graph.node_copy(step, copies.__getitem__)
+            twin.replace_all_uses_with(copies[node])
+            backward.graph.erase_node(twin)
+            at = returned.index(node)
+            del returned[at]
+            if described := output.meta.get("desc"):
+                output.meta["desc"] = [*described[:at], *described[at + 1 :]]
+            missing -= size
+    if missing < largest:
+        output.args = (tuple(returned),)
+        forward.recompile()
+        backward.recompile()
+
+
+def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    # Autograd detaches each result that it saves, and torch recomputes nothing past a detach.
+    for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
+        with joint.graph.inserting_before(node):
+            alias = joint.graph.call_function(aten.alias.default, node.args)
+        node.replace_all_uses_with(alias, propagate_meta=True)
+        joint.graph.erase_node(node)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    _make_room(forward, backward, kwargs["num_fwd_outputs"])
+    return forward, backward
