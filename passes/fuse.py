@@ -21,6 +21,7 @@ from irsched.dialects.graph import (
     overwriter_of,
     producer_of,
     users_of,
+    uses_of,
 )
 from irsched.dialects.index import Loop
 from irsched.dialects.nest import (
@@ -45,6 +46,7 @@ MAX_VALUES, MAX_BUFFERS = 400, 48  # beyond these, registers spill
 SLOW_OP = 8  # in plain operations
 CHEAP, AFFORDABLE = 8, 48  # operations that may be repeated any number of times, or a few times
 DUPLICATIONS = 3  # in a row, since inlining one copy can make the next kernel worth copying
+MAX_TWINS, SMALL = 16, 4096  # more copies of a kernel that stores so few bytes save nothing
 NEARBY = 128  # steps; merging siblings that are further apart would hold memory for long
 
 
@@ -83,8 +85,8 @@ class _Pair:
         return frozenset(
             self.operands.numbers[old]
             for old, new in first.next_versions.items()
-            if not (is_returned(new) or overwriter_of(new) or is_lent(self.fusion.storages[old]))
-            and all(user is second for user in users_of(new))
+            if all(user is second for user, _ in uses_of(new))
+            and not (overwriter_of(new) or is_lent(self.fusion.storages[old]))
         )
 
     def repeats(self) -> float:
@@ -248,7 +250,7 @@ class _Fusion:
             if len(readers) < 2 or is_returned(new) or overwriter_of(new) or is_awaited(kernel):
                 continue
             read, stored = (sum(self.traffic(kernel, loads).values()) for loads in (True, False))
-            if read * growth > stored:
+            if read * growth > stored or (stored < SMALL and len(readers) > MAX_TWINS):
                 continue
             if editor.reaches(users_of(kernel.token), readers) or not all(
                 isinstance(x, KernelOp) and _is_fusible(x) and self.inlines(kernel, x)

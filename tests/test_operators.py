@@ -1,7 +1,8 @@
 """Every operator that becomes a kernel agrees with eager, on torch's own samples and on edge cases.
 
-A few samples of each operator run by default. IRSCHED_OP_SAMPLES=N runs up to N for each operator
-and dtype, and IRSCHED_OP_SAMPLES=all runs every one.
+A few cases of each operator run by default. IRSCHED_OP_SAMPLES=each runs each of torch's samples
+once, in place and backward too, and then one case for every other dtype. A number runs up to so
+many for each dtype, and `all` runs every case in every dtype, which takes hours.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import itertools
 import math
 import os
 import random
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -209,7 +211,8 @@ def cases_of(name, dtype, device, rng):
             if info.inplace_variant:
                 case = rng.choice(forms)
                 cases.append(Case(f"{case.label}, in place", info.inplace_variant, *args_of(case)))
-            if name in BACKWARD.split() and dtype.is_floating_point:
+            dense = not case.kwargs.get("sparse")
+            if name in BACKWARD.split() and dtype.is_floating_point and dense:
                 case = rng.choice(forms[:2])  # eager's own kernels disagree about NaN here
                 cases.append(Case(f"{case.label}, backward", gradient_of(info.op), *args_of(case)))
     return cases[:1] + rng.sample(cases[1:], len(cases[1:]))
@@ -323,6 +326,7 @@ def may_stay_a_call(name, case, tensors):
         "arange": integers and any(isinstance(x, float) for x in numbers),
         "batch_norm": case.kwargs.get("training") or (first is not None and first.is_cuda),
         "instance_norm": "running_mean" in case.kwargs or (first is not None and first.is_cuda),
+        "narrow": case.args[3:] == (0,),  # its gradient is empty
         "round": "decimals" in case.kwargs,
     }.get(name)
 
@@ -332,7 +336,8 @@ def test_agrees_with_eager(name, mode):
     rng = random.Random(zlib.crc32(name.encode()))
     dtypes = [x for x in DTYPES if any(x in i.supported_dtypes(mode) for i in infos()[name])]
     if SAMPLES:
-        most, enough = None if SAMPLES == "all" else int(SAMPLES), math.inf
+        most = int(SAMPLES) if SAMPLES.isdigit() else {"all": None, "each": 1}[SAMPLES]
+        enough = math.inf
     else:
         rng.shuffle(dtypes)
         most, enough = (1, 1) if os.environ.get("TRITON_INTERPRET") else (2, 4)
@@ -340,14 +345,16 @@ def test_agrees_with_eager(name, mode):
     for dtype in dtypes:
         if total >= enough:
             break
-        ran = 0
-        for case in cases_of(name, dtype, mode, rng):
+        ran, cases = 0, cases_of(name, dtype, mode, rng)
+        if whole := SAMPLES == "each" and dtype is dtypes[0]:
+            cases = [x for x in cases if re.search(r"sample($|.*(in place|backward))", x.label)]
+        for case in cases:
             try:
                 ran += check(case, name)
             except Exception as error:
                 ran += 1
                 failures.append(f"{case}: {type(error).__name__}: {error}"[:600])
-            if ran == most:
+            if ran == most and not whole:
                 break
         total += ran
     assert total, "eager refused every sample"

@@ -25,6 +25,7 @@ from irsched.passes.pipeline import collector_paused
 from irsched.program import Program
 from irsched.progress import progress
 from irsched.runtime.inputs import Restride, UnfitArguments
+from irsched.runtime.kernel import start_triton
 from irsched.versions import Original
 
 
@@ -114,6 +115,8 @@ def backend(
     if reason := unsafe_write(module):
         _warn(reason)
         return module.forward
+    if any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):
+        start_triton()
     with (
         progress("compiling"),
         # Or checkpointed dropout on a GPU would draw from generators of its own, unlike eager.

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -18,6 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.cache import triton_key
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
@@ -163,6 +164,18 @@ def kernel(num_warps: int, **types: str) -> Callable[[Any], Kernel]:
     return lambda jitted: Kernel(jitted.fn, num_warps, types)
 
 
+@cache
+def start_triton() -> tuple[Future[str], Future[Any]]:
+    """Before its first kernel, Triton hashes itself and builds its driver: a second each.
+
+    Both let go of the GIL, so they can run beside tracing. Neither has a lock of its own.
+    """
+    pool = ThreadPoolExecutor(2)
+    started = pool.submit(triton_key), pool.submit(lambda: triton.runtime.driver.active)
+    pool.shutdown(wait=False)
+    return started
+
+
 def compile_all(kernels: Iterable[Kernel]) -> None:
     """Compiles and loads, in parallel, the variants that first launches are likely to need.
 
@@ -171,14 +184,14 @@ def compile_all(kernels: Iterable[Kernel]) -> None:
     static = [k for k in kernels if "int" not in k.types.values()]
     if not static:
         return
-    device = torch.cuda.current_device()
+    device, (hashing, driver) = torch.cuda.current_device(), start_triton()
     capability = _capability(device)
+    hashing.result()
     missing = [k for k in static if (device, k._aligned()) not in k._loaded]
     # Triton's passes release the GIL, and ptxas and the C compiler are other processes.
     with _compiling(missing), ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         compiled = pool.map(lambda k: k._compile(k._aligned(), capability), missing)
-        # The driver starts on first use, without a lock: start it here, while the pool is busy.
-        triton.runtime.driver.active.get_current_device()
+        driver.result()
         list(pool.map(lambda k, c: k._load(device, k._aligned(), c), missing, compiled))
 
 
