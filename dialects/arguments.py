@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from xdsl.ir import Data, SSAValue
 from xdsl.irdl import irdl_attr_definition
@@ -19,7 +19,7 @@ from irsched.dialects.index import Index, Symbol
 from irsched.dialects.types import parse_index
 
 # A leaf, or a list or tuple of trees. Leaves are None, numbers, strings, `Index`, and the below.
-Tree: TypeAlias = Any
+type Tree = Any
 
 
 @dataclass(frozen=True)

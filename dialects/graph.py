@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Self, TypeVar, cast
+from typing import Self, cast
 
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntAttr, IntegerAttr, StringAttr
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, Region, SSAValue
@@ -28,8 +28,6 @@ from irsched.dialects.types import TensorType, integers_in, layout_of, parse_typ
 
 FORMAT = 1  # of the text
 DEFAULT_HINT = 1024  # the size assumed for a symbol when estimating
-
-Op = TypeVar("Op", bound=Operation)
 
 
 @irdl_op_definition
@@ -109,7 +107,7 @@ class GraphOp(IRDLOperation):
     def terminator(self) -> ReturnOp:
         return cast(ReturnOp, self.block.last_op)
 
-    def add(self, op: Op) -> Op:
+    def add[Op: Operation](self, op: Op) -> Op:
         """Puts an op before the return."""
         if isinstance(last := self.block.last_op, ReturnOp):
             self.block.insert_op_before(op, last)

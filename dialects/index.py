@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
-Monomial: TypeAlias = "tuple[Atom, ...]"
-Integer: TypeAlias = "Index | int"
+type Monomial = tuple[Atom, ...]
+type Integer = Index | int
 
 
 class Keyed:

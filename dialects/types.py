@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
 
 from xdsl.ir import Attribute, Data, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
@@ -21,7 +20,7 @@ MAX_TERMS, MAX_RANK, INTEGER_BITS = 4096, 64, 64
 SYMBOL_NAME = re.compile(r"[suz][0-9]+")
 
 # Parses the rest of an atom that starts with the given name, if it knows the name.
-AtomParser: TypeAlias = Callable[[str], Index | None]
+type AtomParser = Callable[[str], Index | None]
 
 
 def check_product(parser: AttrParser, factors: Iterable[Index], at: int) -> None:

@@ -55,5 +55,5 @@ def all_to_all_single(
     rows, ranks = x.shape[0], dist.get_world_size(chosen)
     received, sent = _sizes(output_splits, rows, ranks), _sizes(input_splits, rows, ranks)
     torch._check(sum(sent) == rows, lambda: "the input splits must add up to the number of rows")
-    result: Tensor = _Exchange.apply(x, received, sent, chosen.group_name)  # type: ignore[no-untyped-call]
+    result: Tensor = _Exchange.apply(x, received, sent, chosen.group_name)
     return result

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 
 # The two mark a stretch of the traced graph. As effects, no pass of torch's drops or swaps them.
@@ -47,7 +44,7 @@ def _plain(tensor: Any) -> Any:
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
 
 
-def control_deps(
+def control_deps[**Parameters, Result](
     deps: Any,
     fn: Callable[Parameters, Result],
     /,

@@ -6,10 +6,14 @@ it. Collectives keep their order, so ranks cannot disagree whatever each one fin
 
 from __future__ import annotations
 
+__lazy_modules__ = ["numpy"]  # a fifth of the time that a command takes to start
+
 import heapq
 import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+
+import numpy as np
 
 from irsched.dialects.collectives import WaitOp
 from irsched.dialects.graph import GraphOp
@@ -28,8 +32,6 @@ class _Budget:
     """Lets a step run early only if the rest, in their old order, would still keep to the cap."""
 
     def __init__(self, footprint: Footprint, cap: int) -> None:
-        import numpy as np  # a fifth of the time that a command takes to start
-
         self.used_by, self.cap = footprint.used_by, cap
         self.live = np.array(footprint.live, dtype=np.int64)
         self.done = [False] * len(footprint.live)

@@ -198,6 +198,8 @@ def cases_of(name, dtype, device, rng):
         sizes = {"num_input_tensors": [3]} if name.startswith("_foreach") else {}
         for sample in info.sample_inputs(device, dtype, **sizes):
             args = (sample.input, *sample.args)
+            if name == "narrow" and torch.is_tensor(args[2]):
+                continue  # a view that starts where the data says is left to PyTorch
             plain.append(Case("sample", info.op or info.method_variant, args, sample.kwargs))
         for case in plain:
             case = replace(case, label=f"{info.variant_test_name} {case.label}".strip())
@@ -326,7 +328,7 @@ def may_stay_a_call(name, case, tensors):
         "arange": integers and any(isinstance(x, float) for x in numbers),
         "batch_norm": case.kwargs.get("training") or (first is not None and first.is_cuda),
         "instance_norm": "running_mean" in case.kwargs or (first is not None and first.is_cuda),
-        "narrow": case.args[3:] == (0,),  # its gradient is empty
+        "narrow": name == "narrow" and case.args[3:] == (0,),  # its gradient is empty
         "round": "decimals" in case.kwargs,
     }.get(name)
 

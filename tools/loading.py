@@ -6,6 +6,8 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import module_from_spec
 from types import ModuleType
 
 from irsched.dialects.errors import IRError
@@ -36,7 +38,8 @@ def passes_loaded(paths: Sequence[str]) -> Iterator[None]:
         for number, path in enumerate(paths):
             # The types of a pass's options are looked up through sys.modules.
             name = f"irsched_loaded_{number}"
-            module = sys.modules[name] = ModuleType(name)
+            spec = ModuleSpec(name, SourceFileLoader(name, path), origin=path)
+            module = sys.modules[name] = module_from_spec(spec)
             module.__file__ = path
             stack.callback(sys.modules.pop, name)
             _execute(path, module)

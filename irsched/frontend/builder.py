@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, Block, Region, SSAValue
@@ -18,8 +18,6 @@ from irsched.dialects.ops import CallOp, ControlDepsOp, MutateOp, string_array
 from irsched.dialects.step import ConstantOp, Step, name_value
 from irsched.dialects.types import TensorType, is_tensor, layout_of
 from irsched.frontend.symbols import Unsupported
-
-AnyStep = TypeVar("AnyStep", bound=Step)
 
 
 @dataclass(eq=False)
@@ -84,7 +82,7 @@ class Builder:
         if storage.filler in self.in_flight:
             self.wait(storage.filler)
 
-    def step(
+    def step[AnyStep: Step](
         self,
         kind: type[AnyStep],
         args: Sequence[Tree],

@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -53,12 +53,11 @@ class Operation:
         return {x.name: given.get(x.name, x.default_value) for x in schema}
 
 
-Handler = Callable[["Importer", Operation], Any]
+type Handler = Callable[[Importer, Operation], Any]
 HANDLERS: dict[str, Handler] = {}  # by `namespace.name`, for all overloads
-AnyHandler = TypeVar("AnyHandler", bound=Handler)
 
 
-def handles(namespace: str, names: str) -> Callable[[AnyHandler], AnyHandler]:
+def handles[AnyHandler: Handler](namespace: str, names: str) -> Callable[[AnyHandler], AnyHandler]:
     def register(handler: AnyHandler) -> AnyHandler:
         HANDLERS.update({f"{namespace}.{name}": handler for name in names.split()})
         return handler

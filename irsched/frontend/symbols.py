@@ -43,7 +43,8 @@ class Symbols:
         # Torch may take it to equal something else. An assert will check that, so assume nothing.
         if not isinstance(value, SymInt) or self.attempt(value) is not None:
             return self.name("z")
-        signed = value.node.shape_env.bound_sympy(value.node.expr).lower < 0
+        facts: Any = value.node.shape_env
+        signed = facts.bound_sympy(value.node.expr).lower < 0
         return self.name("z" if signed else prefix, value)
 
     def bind_sizes(self, values: Iterable[Any], prefix: str, plain_only: bool = False) -> None:
@@ -98,7 +99,7 @@ class Symbols:
         if not isinstance(value, SymInt) or value.node.hint != 1:
             return self.index(value)
         is_one: Any = value == 1
-        facts = value.node.shape_env
+        facts: Any = value.node.shape_env
         if self.may_guard:
             bool(is_one)
         elif is_one is not True and not facts._maybe_evaluate_static(

@@ -28,7 +28,7 @@ class _FirstCarveout(torch.autograd.Function):
 @cache
 def _set_sm_count() -> Callable[[int, int], int] | None:
     with warnings.catch_warnings(action="ignore"):
-        _FirstCarveout.apply()  # type: ignore[no-untyped-call]
+        _FirstCarveout.apply()
     try:
         library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
     except OSError:  # a build of torch that links it statically

@@ -14,13 +14,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore
-
-Result = TypeVar("Result")
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
@@ -48,7 +46,7 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def run_on_local_ranks(
+def run_on_local_ranks[Result](
     fn: Callable[..., Result], ranks: int, *args: Any, device: str = "cpu", timeout_s: float = 600
 ) -> list[Result]:
     """Calls `fn(*args)` in `ranks` new processes that form the default process group.

@@ -21,7 +21,6 @@ from irsched.dialects.scalar import (
 )
 from irsched.passes.lowering.rule import (
     RULES,
-    Function,
     Position,
     Rule,
     Tensor,
@@ -36,7 +35,7 @@ Formula = Callable[..., Scalar]
 _FLOATS, _NUMBERS, _ANY = ("float",), ("int", "float"), ("bool", "int", "float")
 
 
-def pointwise(
+def pointwise[Function: Formula](
     names: str, kinds: tuple[str, ...] = _NUMBERS, predicate: bool = False, rounded: bool = False
 ) -> Callable[[Function], Function]:
     """Registers a formula. It gets tensors and numbers as values of the type to compute in.

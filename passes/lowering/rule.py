@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 from irsched.dialects.dtypes import BOOL, DTYPES, F32, F64, I64, U8, DType
 from irsched.dialects.index import ONE, ZERO, Index, Loop
@@ -21,7 +21,6 @@ from irsched.dialects.scalar import Scalar, cast, const, load, of_index
 Position = Sequence[Index]
 Rule = Callable[..., Nest]
 RULES: dict[str, Rule] = {}
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Declined(Exception):
@@ -33,7 +32,7 @@ def require(condition: object) -> None:
         raise Declined
 
 
-def rule(names: str) -> Callable[[Function], Function]:
+def rule[Function: Callable[..., Any]](names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
