@@ -146,7 +146,7 @@ def mixed_precision_follows_fsdp2(device):
         got = trained_by_steps(model, irsched.compile_step, device, rank)
     want = trained_by_steps(peer, lambda fn: fn, device, rank)
     torch.testing.assert_close(got, want, atol=2e-3, rtol=2e-2)
-    moved = {(x.name, layout_of(x.read[0]).dtype.bytes) for x in chain_of(programs[0].graph)}
+    moved = {(x.name, layout_of(x.values[-1]).dtype.bytes) for x in chain_of(programs[0].graph)}
     assert moved == {("irs.all_gather", 2), ("irs.reduce_scatter", 4), ("irs.all_reduce", 4)}
 
 
