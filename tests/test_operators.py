@@ -328,6 +328,7 @@ def may_stay_a_call(name, case, tensors):
         "arange": integers and any(isinstance(x, float) for x in numbers),
         "batch_norm": case.kwargs.get("training") or (first is not None and first.is_cuda),
         "instance_norm": "running_mean" in case.kwargs or (first is not None and first.is_cuda),
+        "hardtanh": torch.uint8 in types,  # whose lower limit is -1
         "narrow": name == "narrow" and case.args[3:] == (0,),  # its gradient is empty
         "round": "decimals" in case.kwargs,
     }.get(name)
