@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from irsched.dialects.dtypes import BOOL, F32
-from irsched.dialects.scalar import REDUCTIONS, Scalar, apply, const, walk
+from irsched.dialects.scalar import REDUCTIONS, Scalar, apply, const, walk, where
 
 
 @dataclass(frozen=True)
 class Deviations:
-    """The sum, wherever `live` holds, of the squared distances of `value` from `centre`."""
+    """The sum, wherever `live` holds, of the squared distances of `value` from its mean."""
 
     value: Scalar
     centre: Scalar  # one for each row
@@ -30,7 +30,10 @@ def deviations(reduction: Scalar) -> Deviations | None:
     if (distance := term.args[0]).op != "sub" or term.dtype.kind != "float":
         return None
     value, centre = distance.args
-    return Deviations(value, centre, live) if value.per_column and not centre.per_column else None
+    # About any other centre an infinity must give infinity, which one pass would turn into NaN.
+    totals = (apply("sum", x) for x in (value, where(live, value, const(0, value.dtype))))
+    is_mean = centre.op == "div" and not centre.per_column and centre.args[0] in totals
+    return Deviations(value, centre, live) if value.per_column and is_mean else None
 
 
 def softmax_sum(value: Scalar) -> Scalar:

@@ -21,6 +21,7 @@ from irsched.progress import progress
 from irsched.runtime.inputs import OverlapCheck, TypeCheck, UnfitArguments
 from irsched.runtime.interface import Interface
 from irsched.runtime.loader import Run, load
+from irsched.runtime.outputs import tracked
 from irsched.runtime.rendezvous import Rendezvous, counting_replays
 from irsched.versions import Original, Version
 
@@ -135,6 +136,8 @@ class Program:
     def boxed(self, device: torch.device, *checks: Callable[[list[Any]], None]) -> Run:
         """A function from a list of arguments, which it empties, to the list of results."""
         original, interface, run = self._original, self.interface, self._loaded(device)
+        if original.name == "forward":
+            run = tracked(run, interface)
         if interface.written and len(interface.with_memory) > 1:
             checks += (OverlapCheck(interface),)
         if original.offsets:

@@ -46,6 +46,7 @@ def sums_chunks(nest: Nest) -> bool:
             x.direct and (x.value.op == "sum") != x.per_column and not reduces(_term(x))
             for x in nest.stores
         )
+        and all(x.per_column or x.dtype.bytes >= 4 for x in nest.stores)
     )
 
 

@@ -17,7 +17,7 @@ from irsched.dialects.layout import Layout
 from irsched.dialects.nest import Nest, Store, runs_along_rows
 from irsched.dialects.ops import KernelOp
 from irsched.dialects.ranges import maximum, window
-from irsched.dialects.reductions import deviations, reduces, softmax_maximum, softmax_sum
+from irsched.dialects.reductions import deviations, softmax_maximum, softmax_sum
 from irsched.dialects.scalar import (
     Rewrite,
     Scalar,
@@ -100,7 +100,7 @@ class _Chunks:
             blind = apply("eq", largest, identity("amax", own.dtype))
             return where(blind, zero, total) * apply("exp", largest - self.finished(top))
         found = deviations(reduction)
-        if found and found.live.op == "const" and reduces(found.centre):
+        if found and found.live.op == "const":
             total = self.reduced("sum", value := self.chunked(found.value))
             mine, each = (self.terms_in(x, value.dtype) for x in (self.chunk, self.across))
             distance = value - total / apply("maximum", mine, one)

@@ -192,3 +192,22 @@ def test_a_whole_step_stores_neither_wide_logits_nor_its_gate(mode):
         check(step, *arguments, atol=0.1, rtol=0.05)
     assert "irs.empty -> f32[6, 64]" not in programs[0].ir
     assert programs[0].ir.count("irs.empty -> bf16[6, 8]") == 3  # the product, and two gradients
+
+
+def test_squares_about_another_centre_stay_infinite(mode):
+    x, c = torch.randn(2, 3, 70, device=mode)
+    x[0, 5], x[1, 7] = -math.inf, math.inf
+    squares = lambda x, c: ((x - c.mean(-1, keepdim=True)) ** 2).sum(-1)  # noqa: E731
+    check(squares, x.clone(), c.clone(), compile=compiler(dynamic=True))
+
+
+def test_narrow_integers_are_not_summed_by_atomics(mode):
+    x = torch.randint(3, (128, 20, 70), dtype=torch.int8, device=mode)
+    check(lambda x: (x.sum(1, dtype=torch.int8), x.amax(2)), x)
+
+
+def test_dropout_after_a_matmul_of_one_row(mode):
+    x, w = (torch.ones(x, device=mode).bfloat16() for x in ((1, 128), (128, 512)))
+    dropped = lambda x, w: torch.native_dropout(x @ w, 0.5, True)[0]  # noqa: E731
+    program = irsched.lower(dropped, (x, w), passes="default{gpu_threads=270336}")
+    assert program.report.kernels == 1 and set(program(x, w).flatten().tolist()) == {0, 256}

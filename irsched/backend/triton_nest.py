@@ -279,6 +279,7 @@ class NestWriter:
         drawn = f"prelude.philox({', '.join(map(self.value, value.args))})"
         for load in self.nest.loads:
             alike = self.axes(load.loops) == self.axes(value.loops) and load.address.varies
+            alike &= load.per_column == value.per_column  # a matmul's operands are gone by now
             if alike and load.dtype.kind == "float" and not load.address.lookups:
                 return f'tl.where({self.value(load)} < float("-inf"), 0, {drawn})'
         return drawn

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from irsched.dialects.arguments import Device, TorchName, Tree, leaves, map_leav
 from irsched.dialects.graph import GraphOp
 from irsched.dialects.index import Index, Symbol
 from irsched.dialects.irs import source_location
+from irsched.dialects.layout import Layout
 from irsched.dialects.types import OBJECT, IntType, TensorType
 from irsched.frontend.builder import Builder, Ref, Storage, Write
 from irsched.frontend.symbols import Symbols, Unsupported
@@ -144,9 +145,22 @@ class Importer:
         outputs = self.inline(self.module, inputs)
         outputs = self.literals(outputs if isinstance(outputs, list | tuple) else [outputs])
         outputs = [self.home_of(x) if n in aliases else x for n, x in enumerate(outputs)]
+        if self.builder.graph.sym_name.data == "backward":
+            outputs = list(self.unshared(outputs))
         self.builder.finish([*outputs, *self.hidden], self.symbols.hints)
         self.result.hidden_outputs = len(self.hidden)
         return self.result
+
+    def unshared(self, gradients: Sequence[Any]) -> Iterator[Any]:
+        """Autograd makes a `.grad` of a tensor as it is, unless it is given that object twice."""
+        seen: dict[Storage, list[Layout]] = {}
+        for x in gradients:
+            if isinstance(x, Ref) and x.layout not in (others := seen.setdefault(x.storage, [])):
+                if all(map(x.layout.apart_from, others)):
+                    others.append(x.layout)
+                else:
+                    x = self.builder.clone(x, x.layout.packed())
+            yield x
 
     def home_of(self, ref: Ref) -> Ref:
         into, source = self.write_backs.get(ref.storage, (ref, ref))

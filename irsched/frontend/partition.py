@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
 
 aten = torch.ops.aten
 SMALLER = range(4, 65)  # how many times, for an activation to be worth recomputing
@@ -69,6 +71,21 @@ def _make_room(forward: fx.GraphModule, backward: fx.GraphModule, results: int) 
         backward.recompile()
 
 
+def _protect_overwritten(joint: fx.GraphModule) -> None:
+    """Torch would recompute from an input that the forward pass has overwritten since."""
+    output = joint.graph.output_node()
+    changed = [x.mutated_input for x in output.meta.get("desc", ()) if hasattr(x, "mutated_input")]
+    pending = [x for x in joint.graph.find_nodes(op="placeholder") if x.meta.get("desc") in changed]
+    copies = joint.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    pending += [copy.args[0] for copy in copies]
+    while pending:
+        for user in pending.pop().users:
+            if getattr(user.target, "is_view", False) or user.target is operator.getitem:
+                pending.append(user)
+            elif user is not output and user.target is not aten.copy_.default:
+                user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # Autograd detaches each result that it saves, and torch recomputes nothing past a detach.
     for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
@@ -76,6 +93,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             alias = joint.graph.call_function(aten.alias.default, node.args)
         node.replace_all_uses_with(alias, propagate_meta=True)
         joint.graph.erase_node(node)
+    _protect_overwritten(joint)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     _make_room(forward, backward, kwargs["num_fwd_outputs"])
     return forward, backward

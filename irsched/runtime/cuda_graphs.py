@@ -40,6 +40,8 @@ class _Recording:
     owners: list[Tensor]  # all of each storage that the results have to themselves
     # For each tensor, the input or owner that it is a view of and how; or None and the value.
     results: list[tuple[int | None, Any]]
+    # Where each result first occurs. Given two objects, autograd would let two gradients share it.
+    firsts: list[int]
 
 
 class Replayer:
@@ -73,7 +75,8 @@ class Replayer:
             args[n].copy_(recording.staged[n])
         bases = [*args, *(owner.clone() for owner in recording.owners)]
         args.clear()
-        return [make if n is None else make(bases[n]) for n, make in recording.results]
+        made = [make if n is None else make(bases[n]) for n, make in recording.results]
+        return [made[n] for n in recording.firsts]
 
     def key(self, args: Sequence[Any]) -> tuple[object, ...]:
         sized = (args[n] for n in self.sources)
@@ -102,7 +105,9 @@ class Replayer:
             outputs = self.run(list(inputs))
         # Results are copied out at once, so recordings can share their working memory.
         self.pool = graph.pool()
-        recording, owned = _Recording(graph, staged, [], []), dict[int, int]()
+        seen, owned = dict[int, int](), dict[int, int]()
+        firsts = [seen.setdefault(id(x), n) for n, x in enumerate(outputs)]
+        recording = _Recording(graph, staged, [], [], firsts)
         for output, n in zip(outputs, self.aliased, strict=True):
             if not isinstance(output, Tensor):
                 recording.results.append((None, output))

@@ -32,6 +32,7 @@ class Interface:
     # Each symbol that an input binds, with the input and the place among its integers.
     binders: tuple[tuple[Symbol, int, int], ...]
     aliased: tuple[int | None, ...]  # for each output, the input that it is a view of
+    twins: tuple[tuple[int, int], ...]  # other outputs, each with an earlier one of its storage
     groups: tuple[tuple[str, int], ...]  # names and sizes
     rewrites: str
     replayable: bool
@@ -42,6 +43,9 @@ class Interface:
         lent: dict[SSAValue, int] = {value: value.index for value in graph.inputs}
         bound = graph.binders().items()
         named = ((x.settings["group"], x.settings["ranks"]) for x in chain_of(graph))
+        homes = [storages[x] if isinstance(x, SSAValue) and is_tensor(x) else None for x in outputs]
+        first = {home: n for n, home in reversed(list(enumerate(homes)))}
+        own = [(n, first[x]) for n, x in enumerate(homes) if x is not None and not is_lent(x)]
         return Interface(
             tuple(map(_input, graph.inputs)),
             frozenset(value.index for value in graph.writable),
@@ -49,6 +53,7 @@ class Interface:
                 (symbol, x.index, at) for symbol, (x, at) in bound if isinstance(x, BlockArgument)
             ),
             tuple(lent.get(storages[x]) if isinstance(x, SSAValue) else None for x in outputs),
+            tuple((n, at) for n, at in own if at != n),
             tuple(dict.fromkeys(named)),
             rewrites_of(graph),
             _can_replay(graph),

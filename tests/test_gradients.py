@@ -1,0 +1,84 @@
+"""What autograd makes of a compiled graph's results, and of the tensors that it saves."""
+
+import pytest
+import torch
+
+from against_eager import check, compiler
+from programs import not_interpreted
+
+
+def a_buffer(x, b):
+    y = (x + b).tanh()
+    b.mul_(3)
+    return y.sum()
+
+
+def a_view_of_a_buffer(x, b):
+    y = (x[:, :4] * 2 + b.chunk(2)[1]).sin()
+    b[2:].neg_()
+    return y.sum()
+
+
+def a_parameter(x, b):
+    y = x.tanh()
+    with torch.no_grad():
+        x.mul_(2)
+    return y.sum()
+
+
+def a_running_mean(x, mean):
+    y = (x - mean).softmax(-1)
+    mean.lerp_(x.detach().mean(0), 0.5)
+    return (y * y).sum()
+
+
+@not_interpreted
+@pytest.mark.parametrize("fn", [a_buffer, a_view_of_a_buffer, a_parameter, a_running_mean])
+def test_nothing_is_recomputed_from_what_was_overwritten(fn, mode):
+    x, b = torch.randn(64, 8, device=mode, requires_grad=True), torch.randn(8, device=mode)
+    check(fn, x, b, backward=True, twice=True)
+
+
+def test_nor_from_an_activation_that_is_overwritten():
+    def inner(h):
+        y = (h + 1).tanh().sum()
+        h.mul_(2)
+        return y
+
+    x = torch.randn(64, requires_grad=True)
+    got, want = (
+        torch.autograd.grad(f(h := x * 2) + h.sum(), x) for f in (compiler()(inner), inner)
+    )
+    torch.testing.assert_close(got, want)
+
+
+@not_interpreted
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("view", [lambda h: h[:, -1], torch.t, lambda h: h.view(-1)])
+def test_a_result_may_also_be_detached(view, cuda_graphs, mode):
+    def fn(x, w):
+        h = (x @ w) * 2
+        return view(h), h.detach(), h.sum()
+
+    x, w = torch.randn(6, 4, device=mode, requires_grad=True), torch.randn(4, 8, device=mode)
+    check(fn, x, w, backward=True, twice=True, compile=compiler(cuda_graphs=cuda_graphs))
+
+
+@not_interpreted
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("shape", [(6,), (2, 3)])
+def test_two_parameters_never_share_a_gradient(shape, cuda_graphs, mode):
+    a, b = (torch.ones(x, device=mode, requires_grad=True) for x in ((2, 3), shape))
+    fn = compiler(cuda_graphs=cuda_graphs)(lambda a, b: (a + b.reshape(2, 3)).sin().sum())
+    for _ in range(4):
+        a.grad = b.grad = None
+        fn(a, b).backward()
+        assert a.grad.data_ptr() != b.grad.data_ptr()
+
+
+def test_a_write_to_a_saved_input_is_noticed():
+    x, w = torch.ones(2, 3, 4), torch.ones(4, 4, requires_grad=True)
+    y = compiler()(lambda x, w: (x @ w).sum())(x, w)
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
