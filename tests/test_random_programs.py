@@ -17,6 +17,7 @@ from fuzz.generate import generate
 from fuzz.program import Program
 from fuzz.referee import accepts
 from fuzz.trial import AOT_EAGER, ROUTES, Options, Route, Trial
+from programs import not_interpreted
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:irsched leaves a graph to PyTorch, because it writes"
@@ -45,6 +46,12 @@ def options_for(backend, via, device, **more):
 def test_programs_match_eager(mode, backend, via, seeds, dynamic):
     options = options_for(backend, via, mode, dynamic=dynamic)
     assert_clean([check(seed, options) for seed in seeds])
+
+
+@not_interpreted
+def test_gradients_match_eager(mode, backend):
+    options = options_for(backend, "compile", mode, backward=True)
+    assert_clean([check(seed, options) for seed in range(12)])
 
 
 def test_programs_with_collectives_match_eager(backend):

@@ -28,6 +28,7 @@ def main() -> int:
     add("--interpret", action="store_true", help="interpret the kernels, programs shuffled")
     add("--large", action="store_true", help="sizes with many blocks, for the GPU")
     add("--dynamic", action="store_true", help="dynamic=True, and two sizes where possible")
+    add("--backward", action="store_true", help="compare gradients too")
     add("--ranks", type=int, choices=range(1, 5), default=1, help="above 1, adds collectives")
     add("--jobs", type=int, default=1, help="programs checked at once")
     add("--passes", help="one pipeline for every program; {seed=N} and {seed=M} are filled in")
@@ -40,8 +41,8 @@ def main() -> int:
     add("--reduce", type=float, default=Options.reduce_s, help="seconds to reduce a failure (60)")
     add("--show-torch", action="store_true", help="reduce and print torch's own faults too")
     args = parser.parse_args()
-    if args.dynamic and not ROUTES[args.via].dynamo:
-        parser.error("--dynamic needs --via compile or aot_eager")
+    if (args.dynamic or args.backward) and not ROUTES[args.via].dynamo:
+        parser.error("--dynamic and --backward need --via compile or aot_eager")
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
 
@@ -51,6 +52,7 @@ def main() -> int:
         interpret=args.interpret,
         large=args.large,
         dynamic=args.dynamic,
+        backward=args.backward,
         ranks=args.ranks,
         pipelines=(args.passes,) if args.passes else PIPELINES,
         timeout_s=args.timeout,

@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from . import rules
 from .blanks import Blanks, Setting
 from .program import Call, Program, names_bound_by, names_in
@@ -164,3 +166,15 @@ def generate(seed: int, setting: Setting) -> Program:
         generator.add_statement(pending)
     generator.add_outputs()
     return with_second_call(generator.program.without_unused_setup(), setting.ranks)
+
+
+def with_weights(program: Program, seed: int) -> Program:
+    """Most float32 arguments are multiplied by ones that need a gradient. The rest are buffers."""
+    values = Rehearsal(Program(program.setup), program.calls[0], 1).scope
+    floats = [x for x in program.parameters if getattr(values[x], "dtype", None) is torch.float32]
+    chosen = floats[:1] + [x for x in floats[1:] if random.Random(f"{seed}{x}").random() < 0.5]
+    setup = (f"weight_{x} = torch.ones_like({x}).requires_grad_()" for x in chosen)
+    products = (f"{x} = {x} * weight_{x}" for x in chosen)
+    return replace(
+        program, setup=(*program.setup, *setup), statements=(*products, *program.statements)
+    )

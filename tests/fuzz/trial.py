@@ -16,11 +16,13 @@ import torch.distributed as dist
 from against_eager import assert_same
 
 from .blanks import Setting
+from .generate import with_weights
 from .groups import discard_process_groups, process_groups
 from .program import Program, function
 
 # Whole numbers are exact, and the referee keeps all others small.
 TOLERANCE = {"rtol": 0, "atol": 2e-4}
+GRADIENT_TOLERANCE = {"rtol": 0.02, "atol": 0.02}  # gradients are random, and may pass through bf16
 DELAY_S = 0.02
 # What gloo tells the rank that runs out of time, and then its peers.
 GAVE_UP = re.compile("Timed out|Connection (closed|reset) by peer|pair closure")
@@ -69,6 +71,11 @@ class Options:
     timeout_s: float = 30  # for one collective
     reduce_s: float = 60  # for one failure
     show_torch: bool = False
+    backward: bool = False
+
+    @property
+    def tolerance(self) -> dict[str, float]:
+        return GRADIENT_TOLERANCE if self.backward else TOLERANCE
 
     @property
     def setting(self) -> Setting:
@@ -94,15 +101,23 @@ class Trial:
     options: Options
 
     @property
+    def source(self) -> str:
+        if not self.options.backward:
+            return self.program.source
+        return with_weights(self.program, self.seed).source
+
+    @property
     def definitions(self) -> str:
         """Source that defines `calls`, `program` and `compiled`."""
-        options, seed, source = self.options, self.seed, self.program.source
+        options, seed, source = self.options, self.seed, self.source
         head = ["import torch", options.route.imports]
         if "torch.ops.fuzz" in source:
             head += ["import fuzz.custom_ops"]
         if options.ranks > 1:
             head += ["import torch.distributed as dist", "c10d = torch.ops._c10d_functional"]
         head += ["from against_eager import assert_same, observe", ""]
+        if options.backward:
+            head += ["import functools", "observe = functools.partial(observe, backward=True)"]
         if options.interpret:
             variables = f'TRITON_INTERPRET="1", IRSCHED_SHUFFLE_PROGRAMS="{seed}"'
             head += ["import os", f"os.environ.update({variables})"]
@@ -132,7 +147,7 @@ class Trial:
     def script(self) -> str:
         """A program that repeats this trial when run from the root of the repository."""
         ranks = self.options.ranks
-        tolerance = ", ".join(f"{name}={value}" for name, value in TOLERANCE.items())
+        tolerance = ", ".join(f"{name}={value}" for name, value in self.options.tolerance.items())
         body = [
             "want = observe(program, calls())",
             f"assert_same(observe(compiled(), calls()), want, {tolerance})",
@@ -182,7 +197,7 @@ class Trial:
         except Exception as error:
             return failure_from(error, "hangs" if GAVE_UP.search(str(error)) else "raises")
         try:
-            assert_same(got, want, **TOLERANCE)
+            assert_same(got, want, **self.options.tolerance)
         except AssertionError as error:
             return Failure("differs", str(error).splitlines()[0], str(error))
         return None
