@@ -82,3 +82,10 @@ def test_a_write_to_a_saved_input_is_noticed():
     x.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
+
+
+def test_a_returned_window_gets_its_whole_gradient():
+    x = torch.randn(8, requires_grad=True)
+    with pytest.warns(UserWarning, match="view whose elements overlap"):
+        check(lambda x: (x * 2).unfold(0, 3, 1), x, backward=True)
+    check(lambda x: (x * 2).unfold(0, 2, 2).expand(3, 4, 2), x, backward=True)

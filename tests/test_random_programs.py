@@ -20,7 +20,7 @@ from fuzz.trial import AOT_EAGER, ROUTES, Options, Route, Trial
 from programs import not_interpreted
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:irsched leaves a graph to PyTorch, because it writes"
+    "ignore:irsched leaves a graph to PyTorch, because it (writes|returns)"
 )
 
 

@@ -17,7 +17,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from irsched.cache.traces import Boxed, Compiled, cached_tracing
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.fx import import_fx
-from irsched.frontend.hazards import unsafe_write
+from irsched.frontend.hazards import hazard_in
 from irsched.frontend.partition import partition
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
@@ -112,7 +112,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     settings, names = Options.of(options or {}, mode), _user_names(module)
-    if reason := unsafe_write(module):
+    if reason := hazard_in(module):
         _warn(reason)
         return module.forward
     if any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):

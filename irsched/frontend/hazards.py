@@ -1,11 +1,12 @@
-"""Finds the writes that AOTAutograd would silently turn into something else.
+"""Finds the graphs that AOTAutograd would silently get wrong, which are better left to eager.
 
 It undoes a view to learn what a write did to the base. That goes wrong for a view that repeats
-elements or skips some, and such a graph is better left to eager.
+elements or skips some. And it lays a gradient out like its result, even if that overlaps itself.
 """
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -52,17 +53,22 @@ def _written(node: fx.Node) -> Iterator[fx.Node]:
     return (x for x in tree_leaves(found) if isinstance(x, fx.Node))
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    """As after `expand` or `unfold`: it has more elements than addresses."""
+def _slides(tensor: Tensor) -> bool:
+    """As after `unfold`: it has more elements than addresses, even apart from `expand`."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    span = 1 + sum((size - 1) * stride for size, stride in steps)
-    return statically_known_true(span < tensor.numel()) or any(
+    moving = [(size, stride) for size, stride in steps if not statically_known_true(stride == 0)]
+    span = 1 + sum((size - 1) * stride for size, stride in moving)
+    return statically_known_true(span < math.prod(size for size, _ in moving))
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    return _slides(tensor) or any(
         statically_known_true(stride == 0) and statically_known_true(size > 1)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
 
 
-def unsafe_write(module: fx.GraphModule) -> str | None:
+def hazard_in(module: fx.GraphModule) -> str | None:
     """Says what is wrong with a graph from Dynamo, if anything is."""
     through: dict[fx.Node, str] = {}  # the views that come by way of such a view
     overwritten: set[int] = set()
@@ -81,8 +87,11 @@ def unsafe_write(module: fx.GraphModule) -> str | None:
     for node in inputs if overwritten else ():
         if _storages(node) & overwritten and any(map(_overlaps_itself, _tensors(node))):
             return "it writes to an input whose elements overlap"
+    results = module.graph.output_node().all_input_nodes
+    if any(x.requires_grad and _slides(x) for node in results for x in _tensors(node)):
+        return "it returns a differentiable view whose elements overlap"
     # Such a view would be rebuilt on the wrong base, which can crash.
-    returned = set().union(*map(_storages, module.graph.output_node().all_input_nodes))
+    returned = set().union(*map(_storages, results))
     for storage in returned & overwritten:
         sharing = [x for node in inputs if storage in _storages(node) for x in _tensors(node)]
         if len(sharing) > 1 and _guards.compute_overlapping_tensors(sharing, symbolic=True):
