@@ -19,8 +19,8 @@ from irsched.passes.chain import ChainPass
 from irsched.passes.report import Report, schedule_of
 from irsched.progress import progress
 from irsched.runtime.inputs import OverlapCheck, TypeCheck, UnfitArguments
-from irsched.runtime.interface import Interface
-from irsched.runtime.loader import Run, load
+from irsched.runtime.interface import Interface, Run
+from irsched.runtime.loader import load
 from irsched.runtime.outputs import tracked
 from irsched.runtime.rendezvous import Rendezvous, counting_replays
 from irsched.versions import Original, Version

@@ -139,7 +139,8 @@ def _read_profile(path: str) -> Link:
         raise IRError(f"cannot read this profile: {error}", path) from None
     version = profile.get("format") if isinstance(profile, dict) else None
     if version != FORMAT:
-        raise IRError(f"this irsched reads profiles of format {FORMAT}, not {version}", path)
+        found = json.dumps(version)[:20]
+        raise IRError(f"this irsched reads profiles of format {FORMAT}, not {found}", path)
     if not isinstance(groups := profile.get("groups"), list) or not groups:
         raise IRError('"groups" must be a list with at least one entry', path)
     return Link([_group(entry, f"{path}: group {n}") for n, entry in enumerate(groups)])

@@ -1,5 +1,7 @@
 import os
+import subprocess
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +49,23 @@ def mode(request, monkeypatch):
         monkeypatch.setenv("IRSCHED_SHUFFLE_PROGRAMS", str(zlib.crc32(request.node.name.encode())))
         monkeypatch.setattr(interpreter, "interpreted", compiling_too(interpreter.interpreted))
     return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    """Runs a tool on in.mlir, in this process, so that a traceback fails the test."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(tool, content, *args):
+        if content is not None:
+            Path("in.mlir").write_bytes(content.encode() if isinstance(content, str) else content)
+        try:
+            status = tool.main(["in.mlir", *args])
+        except SystemExit as stop:
+            status = stop.code
+        return subprocess.CompletedProcess(args, status, *capfd.readouterr())
+
+    return run
 
 
 @pytest.fixture(autouse=True)

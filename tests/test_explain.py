@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -274,19 +275,8 @@ def test_a_real_profile(tmp_path):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capfd):
-    """Runs the command on in.mlir, in this process, so that a traceback fails the test."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(text, *args):
-        Path("in.mlir").write_text(text)
-        try:
-            status = explain.main(["in.mlir", *args])
-        except SystemExit as stop:
-            status = stop.code
-        return subprocess.CompletedProcess(args, status, *capfd.readouterr())
-
-    return run
+def run(command):
+    return partial(command, explain)
 
 
 def test_standard_input_and_no_torch():

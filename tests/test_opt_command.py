@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -39,20 +40,8 @@ def process(*args, text="", python=()):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capfd):
-    """Runs the command on in.mlir, in this process, so that a traceback fails the test."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(content, *args):
-        if content is not None:
-            Path("in.mlir").write_bytes(content.encode() if isinstance(content, str) else content)
-        try:
-            status = opt.main(["in.mlir", *args])
-        except SystemExit as stop:
-            status = stop.code
-        return subprocess.CompletedProcess(args, status, *capfd.readouterr())
-
-    return run
+def run(command):
+    return partial(command, opt)
 
 
 def refusal(result):

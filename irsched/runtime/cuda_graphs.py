@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from irsched.runtime.interface import Interface
+from irsched.runtime.interface import Interface, Run
 from irsched.runtime.tensors import view, view_as
 
-Run = Callable[[list[Any]], list[Any]]
 MAX_STAGED_BYTES = 4 << 20  # of one input; a larger one that moves gets another recording
 MAX_RECORDINGS = 32
 

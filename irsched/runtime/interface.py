@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.ir import BlockArgument, SSAValue
 
@@ -12,6 +14,8 @@ from irsched.dialects.layout import Layout
 from irsched.dialects.ops import CallOp, ItemOp
 from irsched.dialects.types import IntType, integers_in, is_tensor, layout_of, symbols_in
 from irsched.passes.chain import chain_of, rewrites_of
+
+type Run = Callable[[list[Any]], list[Any]]  # empties its list of arguments
 
 MAX_RESULT_BYTES = 256 << 20  # copying out more would cost more than replaying saves
 

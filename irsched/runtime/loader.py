@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import linecache
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +13,8 @@ from irsched.backend.emit import emit
 from irsched.backend.tiling import interpreter_machine
 from irsched.runtime.cuda_graphs import Replayer
 from irsched.runtime.evaluator import evaluated
+from irsched.runtime.interface import Run
 from irsched.versions import Version
-
-Run = Callable[[list[Any]], list[Any]]  # empties its list of arguments
 
 
 def _execute(source: str) -> dict[str, Any]:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from irsched.runtime.interface import Interface
-
-Run = Callable[[list[Any]], list[Any]]
+from irsched.runtime.interface import Interface, Run
 
 
 def tracked(run: Run, interface: Interface) -> Run:

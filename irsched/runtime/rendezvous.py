@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +18,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from irsched.runtime import c10d
+from irsched.runtime.interface import Run
 
 PATIENCE_S, LEAST_PATIENCE_S = 8.0, 0.005  # a quarter as long after each miss in a row
 MAX_MISSES = 12
@@ -49,9 +50,7 @@ def _position(groups: Sequence[c10d.Group]) -> list[int]:
         return []
 
 
-def counting_replays(
-    run: Callable[[list[Any]], list[Any]], groups: Sequence[tuple[str, int]]
-) -> Callable[[list[Any]], list[Any]]:
+def counting_replays(run: Run, groups: Sequence[tuple[str, int]]) -> Run:
     """The backend sees nothing of a replayed CUDA graph, and one rank may replay while another
     records. Their positions must advance alike, or they could meet for different calls.
     """
