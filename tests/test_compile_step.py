@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
+from torch.utils.checkpoint import checkpoint
 
 import irsched
 from programs import compiled_programs, not_interpreted
@@ -105,3 +106,106 @@ def test_a_hook_on_gradients_is_refused():
     with pytest.raises(ValueError, match="Linear handles gradients in hooks"):
         irsched.compile_step(lambda x: model(x).sum().backward())(torch.ones(2))
     assert model.weight.grad is None
+
+
+HABITS = []
+
+
+def habit(body):
+    HABITS.append(body)
+    return body
+
+
+def finish(loss, optimizer):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+@habit
+def a_check_of_the_loss(model, optimizer, step):
+    def checked(x):
+        loss = model(x).square().mean()
+        return finish(loss, optimizer) if loss.isfinite() else loss
+
+    return checked
+
+
+@habit
+def a_masked_gradient(model, optimizer, step):
+    model[0].weight.register_hook(lambda grad: grad * (grad > 0))
+    return step
+
+
+@habit
+def a_checkpoint_with_dropout(model, optimizer, step):
+    layers = nn.Sequential(model[3], nn.Dropout(), nn.Tanh())
+    return lambda x: finish(checkpoint(layers, model[0](x), use_reentrant=False).sum(), optimizer)
+
+
+@habit
+def a_wrapped_optimizer(model, optimizer, step):
+    stock = optimizer.step
+    optimizer.step = lambda: (model[3].weight.grad.zero_(), stock())
+    return step
+
+
+@habit
+def two_scheduled_updates(model, optimizer, step):
+    scheduler = lr_scheduler.ChainedScheduler([lr_scheduler.StepLR(optimizer, 1, 0.5)])
+    return lambda x: [(step(x), scheduler.step(), step(-x), scheduler.step())[2]]
+
+
+@habit
+def a_rate_that_is_logged_and_bounded(model, optimizer, step):
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def logged(x):
+        step(x), scheduler.step()
+        optimizer.param_groups[0]["lr"] = max(optimizer.param_groups[0]["lr"], 0.02)
+        return scheduler.get_last_lr()
+
+    return logged
+
+
+@habit
+def two_backward_passes_and_a_log(model, optimizer, step):
+    critic = SGD(model[3].parameters(), 0.1)
+
+    def both(x):
+        made = model[0](x)
+        critic.zero_grad()
+        logged = (judged := model[3](made.detach()).square().mean()).item()
+        finish(judged, critic)
+        return logged, finish(model[3](made).square().mean(), optimizer)
+
+    return both
+
+
+@pytest.mark.parametrize("body", HABITS)
+def test_habits_that_part_the_graph(body):
+    follows_eager(OPTIMIZERS["sgd"], "cpu", body, steps=4)
+
+
+@pytest.mark.parametrize("where", ["parameter", "optimizer", "mode"])
+def test_a_change_after_compiling_takes_effect(where):
+    def trained(compile):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+        optimizer, weight = SGD(model.parameters(), 0.1), model[0].weight
+        step = compile(lambda x: finish(model(x).sin().sum(), optimizer))
+        for n in range(4):
+            if n == 2:
+                {
+                    "parameter": lambda: weight.register_hook(torch.neg),
+                    "optimizer": lambda: optimizer.register_step_pre_hook(lambda *_: halve(weight)),
+                    "mode": model.eval,
+                }[where]()
+            step(torch.randn(5, 3))
+        return model.state_dict()
+
+    def halve(weight):
+        weight.grad /= 2
+
+    torch.testing.assert_close(trained(irsched.compile_step), trained(lambda fn: fn))

@@ -186,3 +186,12 @@ def test_layers_of_mutating_custom_operators_copy_nothing(mode):
     with compiled_programs() as programs:
         check(layers, *args, twice=True)
     assert programs[0].report.copies == 0
+
+
+@not_interpreted
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.InstanceNorm2d])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_norm_with_running_statistics(kind, training, mode):
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), kind(3, track_running_stats=True), nn.ReLU())
+    x = torch.randn(2, 2, 4, 4, device=mode)
+    check(model.to(mode).train(training), x, backward=True, twice=True, atol=1e-3)

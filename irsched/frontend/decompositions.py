@@ -153,7 +153,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     chosen = [getattr(aten, name) for name in _CHOSEN.split() if hasattr(aten, name)]
     found: dict[Any, Callable[..., Any]] = get_decompositions(chosen)
     table = {op: fn for op, fn in found.items() if not op._schema.is_mutable}
-    table[aten.native_batch_norm.default] = _unless_updating(table[aten.native_batch_norm.default])
+    for norm in (aten.native_batch_norm.default, aten._native_batch_norm_legit.default):
+        table[norm] = _unless_updating(found[norm])
     for name in _IN_PLACE.split():
         functional, in_place = getattr(aten, name), getattr(aten, f"{name}_")
         for overload in in_place.overloads():

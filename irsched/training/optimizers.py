@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, _foreach_add, _foreach_div, _foreach_mul, _foreach_sqrt
 from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 Table = dict[str, Any]  # a parameter group, or the state of one parameter
 Slot = tuple[Tensor, Table]  # a parameter and its state
@@ -97,11 +98,19 @@ def is_stock(optimizer: Optimizer) -> bool:
     grads = [weight.grad for weight in weights if weight.grad is not None]
     return (
         type(optimizer) in _UPDATES
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and not hasattr(optimizer, "found_inf")  # a GradScaler's, for a fused step
         and not any(group["differentiable"] for group in optimizer.param_groups)
         and not any(grad.is_sparse or grad.is_complex() for grad in grads)
     )
+
+
+def is_customised(optimizer: Optimizer) -> bool:
+    """Whether it has hooks, or methods of its own other than the wrapper that schedulers add."""
+    step = vars(optimizer).get("step")
+    stock = hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step  # type: ignore[union-attr]
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    shared = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    return any([*hooks, *shared, step and not stock, "zero_grad" in vars(optimizer)])
 
 
 @contextmanager
@@ -116,6 +125,11 @@ def replaced(owner: object, **attributes: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
+def _settled_groups(optimizer: Any) -> Any:
+    optimizer.settle_rates()
+    return optimizer.settled_groups
+
+
 @cache
 def _look_alike(kind: type) -> type:
     """A class with the same methods that is no Optimizer."""
@@ -123,16 +137,19 @@ def _look_alike(kind: type) -> type:
     members = {
         name: x for base in bases for name, x in vars(base).items() if not name.startswith("__")
     }
-    return type(kind.__name__, (), members)
+    return type(kind.__name__, (), members | {"param_groups": property(_settled_groups)})
 
 
 @contextmanager
-def disguised(optimizer: Optimizer, **methods: Any) -> Iterator[None]:
-    """Dynamo changes the settings of an optimizer that it sees, and loses its gradients."""
+def disguised(optimizer: Optimizer, settle: Callable[[], None], **methods: Any) -> Iterator[None]:
+    """Dynamo changes the settings of an optimizer that it sees, and loses its gradients.
+
+    `settle` brings the rates up to date.
+    """
     kind: type = type(optimizer)
-    optimizer.__class__ = _look_alike(kind)
+    groups, optimizer.__class__ = optimizer.param_groups, _look_alike(kind)
     try:
-        with replaced(optimizer, **methods):
+        with replaced(optimizer, settle_rates=settle, settled_groups=groups, **methods):
             yield
     finally:
         optimizer.__class__ = kind
@@ -141,34 +158,41 @@ def disguised(optimizer: Optimizer, **methods: Any) -> Iterator[None]:
 class Bystander:
     """Runs an optimizer that has no stand-in as it is, between two graphs."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, settle: Callable[[], None]) -> None:
         kind: type = type(optimizer)
 
-        def eagerly(method: Callable[..., Any]) -> Any:
+        def eagerly(name: str) -> Any:
             def call(*args: Any, **kwargs: Any) -> Any:
+                settle()
                 optimizer.__class__ = kind
                 try:
-                    return method(*args, **kwargs)
+                    with replaced(optimizer, **self.own):
+                        return self.own[name](*args, **kwargs)
                 finally:
                     optimizer.__class__ = _look_alike(kind)
 
             return torch.compiler.disable(call)
 
-        self.methods = {name: eagerly(getattr(optimizer, name)) for name in ("step", "zero_grad")}
+        self.settle, self.own = settle, dict[str, Any]()
+        self.methods = {name: eagerly(name) for name in ("step", "zero_grad")}
 
     def standing_for(self, optimizer: Optimizer) -> AbstractContextManager[None]:
-        return disguised(optimizer, **self.methods)
+        self.own = {name: getattr(optimizer, name) for name in self.methods}
+        return disguised(optimizer, self.settle, **self.methods)
 
 
 class StandIn:
     """Takes the place of a stock optimizer's methods, which Dynamo refuses to trace."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.update = _UPDATES[type(optimizer)]
+    def __init__(
+        self, optimizer: Optimizer, settle: Callable[[], None], part: Callable[[], None]
+    ) -> None:
+        self.update, self.settle, self.part = _UPDATES[type(optimizer)], settle, part
         self.slots: list[Slot] = []
         self.batches: list[tuple[Table, list[Slot]]] = []  # those of one group on one device
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self.settle()
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
@@ -181,6 +205,7 @@ class StandIn:
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self.part()
         for weight, _ in self.slots:
             if set_to_none:
                 weight.grad = None
@@ -207,7 +232,7 @@ class StandIn:
                     group[name] = tuple(tensors) if numbers is value else tensors[0]
                     swapped.append((group, name))
         try:
-            with disguised(optimizer, step=self.step, zero_grad=self.zero_grad):
+            with disguised(optimizer, self.settle, step=self.step, zero_grad=self.zero_grad):
                 yield
         finally:
             # The step may have given them new values itself.

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import update_wrapper
+from contextlib import ExitStack
+from functools import partial, update_wrapper
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import Tensor, fx, nn
-from torch._dynamo.source import CallMethodItemSource
-from torch._dynamo.symbolic_convert import TensorifyState
-from torch._dynamo.variables import TensorVariable
-from torch._dynamo.variables import torch as dynamo_torch
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -21,7 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from irsched.options import Options
-from irsched.training.optimizers import Bystander, StandIn, is_stock, replaced
+from irsched.training.optimizers import Bystander, StandIn, is_customised, is_stock, replaced
+from irsched.training.tracing import Tracer, is_hooked
 
 _HIDING = (nn.parallel.DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
 
@@ -40,92 +37,108 @@ def _detached(step_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(Tensor, Tensor.detach, step_fn(*args, **kwargs))
 
 
-def _deferral(due: list[int], number: int) -> Callable[[], None]:
-    return lambda: due.append(number)
+class _Schedules:
+    """Puts off the schedulers' steps until a rate is needed, which is usually in the next call."""
 
+    def __init__(self, schedulers: list[LRScheduler], catch_up: Callable[[], None]) -> None:
+        self.due: list[tuple[int, Any, Any]] = []
+        self.schedulers, self.catch_up = schedulers, torch.compiler.disable(catch_up)
+        self.methods = {x: self.methods_for(n, x) for n, x in enumerate(schedulers)}
 
-def _dtensor_leaves_allowed() -> AbstractContextManager[object]:
-    """Before 2.13, Dynamo asserts that what a gradient is taken of is no tensor subclass."""
-    if torch.__version__ >= "2.13":
-        return nullcontext()
-    collect = dynamo_torch._collect_tensors_with_sources
+    def settler(self, optimizer: Optimizer) -> Callable[[], None]:
+        own = tuple(n for n, x in enumerate(self.schedulers) if x.optimizer is optimizer)
 
-    def lenient(variable: Any) -> Any:
-        if type(variable) is not TensorVariable:
-            return collect(variable)
-        source = variable.source and variable.source.name
-        return [(variable.as_proxy().node.meta["example_value"], source)]
+        def settle() -> None:
+            if any(number in own for number, _, _ in self.due):
+                self.catch_up()
 
-    return mock.patch.object(dynamo_torch, "_collect_tensors_with_sources", lenient)
+        return settle
 
+    def methods_for(self, number: int, scheduler: LRScheduler) -> dict[str, Any]:
+        settle = self.settler(scheduler.optimizer)
 
-def _backend(module: fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
-    """Torch takes a rate in a tensor for a float that it failed to keep variable, and would trace
-    the whole step again to make it a constant, with the same result. This says that it has."""
-    context = torch._guards.TracingContext.get()
-    shapes = context.fake_mode and context.fake_mode.shape_env
-    for symbol, sources in shapes.var_to_sources.items() if shapes else ():
-        if sources and isinstance(sources[0], CallMethodItemSource):
-            TensorifyState.specialize(str(symbol))
-    return torch._dynamo.lookup_backend("irsched")(module, inputs, **settings)
+        def step(*args: Any, **kwargs: Any) -> None:
+            self.due.append((number, args, kwargs))
+            if args or kwargs:  # which may change later
+                settle()
+
+        def settled(method: Callable[[], Any]) -> Callable[[], Any]:
+            def call() -> Any:
+                settle()
+                return method()
+
+            return call
+
+        readers = ("get_last_lr", "state_dict")
+        return {"step": step} | {x: settled(getattr(scheduler, x)) for x in readers}
+
+    def run_due(self) -> None:
+        while self.due:
+            number, args, kwargs = self.due.pop(0)
+            self.schedulers[number].step(*args, **kwargs)
 
 
 class Step:
     def __init__(self, step_fn: Callable[..., Any], options: dict[str, Any]) -> None:
         Options.of(options)
-
-        def whole(*args: Any, **kwargs: Any) -> Any:
-            return _detached(step_fn, *args, **kwargs)
-
-        # Dynamo limits the graphs of one code object, which all steps would share.
-        whole.__code__ = whole.__code__.replace()
-        self.step_fn = step_fn
-        self.compiled = torch.compile(whole, backend=_backend, options=options or None)
-        self.stand_ins: dict[Optimizer, StandIn | Bystander] | None = None
-        self.schedulers: list[LRScheduler] = []
-        self.due: list[int] = []  # the schedulers that were stepped during this call
-        self.deferrals: list[Callable[[], None]] = []
+        self.step_fn = partial(_detached, step_fn)
+        self.whole, self.in_parts = (Tracer(self.step_fn, options, x) for x in (True, False))
+        self.tracer = self.whole
+        self.optimizers: dict[Optimizer, tuple[StandIn | None, Bystander]] | None = None
+        self.schedules, self.disguises = _Schedules([], self.catch_up), ExitStack()
         update_wrapper(self, step_fn, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.stand_ins is None:
+        if self.optimizers is None:
             return self.observe(args, kwargs)
-        with ExitStack() as stack:
-            stack.enter_context(torch._dynamo.config.patch(trace_autograd_ops=True))
-            stack.enter_context(_dtensor_leaves_allowed())
-            for optimizer, stand_in in self.stand_ins.items():
-                stack.enter_context(stand_in.standing_for(optimizer))
-            for scheduler, deferral in zip(self.schedulers, self.deferrals, strict=True):
-                stack.enter_context(replaced(scheduler, step=deferral))
-            self.due.clear()
-            result = self.compiled(*args, **kwargs)
-        for n in self.due:
-            self.schedulers[n].step()
-        return result
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        hooked = any(is_hooked(weight) for group in groups for weight in group["params"])
+        self.tracer = self.in_parts if hooked else self.whole
+        try:
+            self.disguise()
+            return self.tracer(*args, **kwargs)
+        finally:
+            self.disguises.close()
+            self.schedules.run_due()
+
+    def disguise(self) -> None:
+        for optimizer, (stand_in, bystander) in (self.optimizers or {}).items():
+            chosen = stand_in if stand_in and not is_customised(optimizer) else bystander
+            self.disguises.enter_context(chosen.standing_for(optimizer))
+        for scheduler, methods in self.schedules.methods.items():
+            self.disguises.enter_context(replaced(scheduler, **methods))
+
+    def part(self) -> None:
+        """Autograd goes through a graph once, so what two backward passes need must be apart."""
+        if not self.tracer.whole:
+            torch._dynamo.graph_break()
+
+    def catch_up(self) -> None:
+        self.disguises.close()
+        self.schedules.run_due()
+        self.disguise()
 
     def observe(self, args: Any, kwargs: Any) -> Any:
         """Runs the step in eager, which makes the optimizers' state and shows which there are."""
         stock: dict[Optimizer, bool] = {}
-        last: dict[LRScheduler, None] = {}  # those that are stepped after every optimizer
 
         def on_optimizer(optimizer: Optimizer, *arguments: Any) -> None:
             stock[optimizer] = stock.get(optimizer, True) and is_stock(optimizer)
-            last.clear()
 
-        def on_scheduler(scheduler: LRScheduler, *arguments: Any) -> None:
-            last.update({} if arguments else {scheduler: None})
-            step_scheduler(scheduler, *arguments)
-
-        step_scheduler = LRScheduler.step
         with (
             register_optimizer_step_pre_hook(on_optimizer),
             nn.modules.module.register_module_forward_pre_hook(_refuse_hidden_collectives),
-            mock.patch.object(LRScheduler, "step", on_scheduler),
         ):
-            result = _detached(self.step_fn, *args, **kwargs)
-        self.stand_ins = {x: StandIn(x) if stock[x] else Bystander(x) for x in stock}
-        self.schedulers = list(last)
-        self.deferrals = [_deferral(self.due, n) for n in range(len(last))]
+            result = self.step_fn(*args, **kwargs)
+        # An optimizer does not know its schedulers, and this call need not have stepped them.
+        schedulers = [x for x in gc.get_objects() if issubclass(type(x), LRScheduler)]
+        own = [x for x in schedulers if getattr(x, "optimizer", None) in stock]
+        self.schedules = _Schedules(own, self.catch_up)
+        settlers = {x: self.schedules.settler(x) for x in stock}
+        self.optimizers = {
+            x: (StandIn(x, settle, self.part) if stock[x] else None, Bystander(x, settle))
+            for x, settle in settlers.items()
+        }
         return result
 
 

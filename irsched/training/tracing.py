@@ -1,0 +1,103 @@
+"""Keeps Dynamo's tracing of `backward()` to the cases that it gets right.
+
+In any other the graph ends there, and autograd runs a compiled backward graph as usual.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis, unimplemented
+from torch._dynamo.source import CallMethodItemSource
+from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
+from torch._dynamo.variables import TensorVariable
+from torch._dynamo.variables import torch as dynamo_torch
+
+_leaves_of = TensorVariable._collect_backward_inputs
+
+
+def is_hooked(x: object) -> bool:
+    return isinstance(x, Tensor) and bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def _dtensor_leaves_allowed() -> AbstractContextManager[object]:
+    """Before 2.13, Dynamo asserts that what a gradient is taken of is no tensor subclass."""
+    if torch.__version__ >= "2.13":
+        return nullcontext()
+    collect = dynamo_torch._collect_tensors_with_sources
+
+    def lenient(variable: Any) -> Any:
+        if type(variable) is not TensorVariable:
+            return collect(variable)
+        source = variable.source and variable.source.name
+        return [(variable.as_proxy().node.meta["example_value"], source)]
+
+    return mock.patch.object(dynamo_torch, "_collect_tensors_with_sources", lenient)
+
+
+def _keep_rates_variable() -> None:
+    """Torch takes a rate in a tensor for a float that it failed to keep variable, and would trace
+    the whole step again to make it a constant, with the same result. This says that it has."""
+    context = torch._guards.TracingContext.get()
+    shapes = context.fake_mode and context.fake_mode.shape_env
+    for symbol, sources in shapes.var_to_sources.items() if shapes else ():
+        if sources and isinstance(sources[0], CallMethodItemSource):
+            TensorifyState.specialize(str(symbol))
+
+
+class Tracer:
+    """A compiled step. With `whole`, its graphs take in the backward pass wherever they can."""
+
+    def __init__(self, step: Callable[..., Any], options: dict[str, Any], whole: bool) -> None:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return step(*args, **kwargs)
+
+        # Dynamo limits the graphs of one code object, which all steps would share.
+        entry.__code__ = entry.__code__.replace()
+        self.whole = whole
+        self.run = torch.compile(entry, backend=self.backend, options=options or None)
+
+    def backend(self, module: fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
+        _keep_rates_variable()
+        results = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
+        if self.whole and any(isinstance(x, Tensor) and x.grad_fn for x in results):
+            self.start_again_in_parts()  # the graph ends before a backward pass that it feeds
+        try:
+            return torch._dynamo.lookup_backend("irsched")(module, inputs, **settings)
+        except RuntimeError as error:
+            # Only a backward graph of its own can repeat a checkpoint's random numbers.
+            if self.whole and "does not support RNG ops" in str(error):
+                self.start_again_in_parts()
+            raise
+
+    def start_again_in_parts(self) -> None:
+        self.whole = False
+        InstructionTranslator.current_tx().speculation_log.clear()  # it will take another path
+        raise TensorifyScalarRestartAnalysis from None
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        def leaves(loss: Any, *args: Any, **kwargs: Any) -> Any:
+            """Dynamo does nothing if all are behind a graph break, and it skips their hooks."""
+            found = _leaves_of(loss, *args, **kwargs) or []
+            arguments = (x.as_proxy().node.meta.get("grapharg") for x in found)
+            if not (self.whole and found) or any(is_hooked(x.example) for x in arguments if x):
+                reason = "irsched leaves this backward pass to autograd"
+                unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+            return found
+
+        with (
+            torch._dynamo.config.patch(trace_autograd_ops=True),
+            mock.patch.object(TensorVariable, "_collect_backward_inputs", leaves),
+            _dtensor_leaves_allowed(),
+        ):
+            yield
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.tracing():
+            return self.run(*args, **kwargs)
