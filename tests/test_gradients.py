@@ -89,3 +89,11 @@ def test_a_returned_window_gets_its_whole_gradient():
     with pytest.warns(UserWarning, match="view whose elements overlap"):
         check(lambda x: (x * 2).unfold(0, 3, 1), x, backward=True)
     check(lambda x: (x * 2).unfold(0, 2, 2).expand(3, 4, 2), x, backward=True)
+
+
+def test_a_saved_tensor_of_fixed_size_may_have_symbolic_strides():
+    def fn(x):
+        y = x.sin().transpose(0, 1)[:2, :3]
+        return y @ y.t()
+
+    check(fn, torch.randn(14, 9, requires_grad=True), backward=True, compile=compiler(dynamic=True))

@@ -19,8 +19,8 @@ _MOVES = (aten._to_copy.default, aten._unsafe_view.default)
 
 def _bytes(node: fx.Node) -> int:
     value = node.meta.get("val")
-    fixed = isinstance(value, Tensor) and isinstance(value.numel(), int)
-    return int(node.meta["val"].nbytes) if fixed else 0
+    size = value.numel() * value.itemsize if isinstance(value, Tensor) else 0
+    return size if isinstance(size, int) else 0
 
 
 def _recipe(node: fx.Node, kept: Collection[fx.Node]) -> list[fx.Node]:
