@@ -164,7 +164,7 @@ def a_rate_that_is_logged_and_bounded(model, optimizer, step):
     def logged(x):
         step(x), scheduler.step()
         optimizer.param_groups[0]["lr"] = max(optimizer.param_groups[0]["lr"], 0.02)
-        return scheduler.get_last_lr()
+        return scheduler.get_last_lr(), len(scheduler.state_dict())
 
     return logged
 

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from irsched.options import Options
 from irsched.training.optimizers import Bystander, StandIn, is_customised, is_stock, replaced
+from irsched.training.schedules import Schedules
 from irsched.training.tracing import Tracer, is_hooked
 
 _HIDING = (nn.parallel.DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
@@ -37,47 +38,6 @@ def _detached(step_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(Tensor, Tensor.detach, step_fn(*args, **kwargs))
 
 
-class _Schedules:
-    """Puts off the schedulers' steps until a rate is needed, which is usually in the next call."""
-
-    def __init__(self, schedulers: list[LRScheduler], catch_up: Callable[[], None]) -> None:
-        self.due: list[tuple[int, Any, Any]] = []
-        self.schedulers, self.catch_up = schedulers, torch.compiler.disable(catch_up)
-        self.methods = {x: self.methods_for(n, x) for n, x in enumerate(schedulers)}
-
-    def settler(self, optimizer: Optimizer) -> Callable[[], None]:
-        own = tuple(n for n, x in enumerate(self.schedulers) if x.optimizer is optimizer)
-
-        def settle() -> None:
-            if any(number in own for number, _, _ in self.due):
-                self.catch_up()
-
-        return settle
-
-    def methods_for(self, number: int, scheduler: LRScheduler) -> dict[str, Any]:
-        settle = self.settler(scheduler.optimizer)
-
-        def step(*args: Any, **kwargs: Any) -> None:
-            self.due.append((number, args, kwargs))
-            if args or kwargs:  # which may change later
-                settle()
-
-        def settled(method: Callable[[], Any]) -> Callable[[], Any]:
-            def call() -> Any:
-                settle()
-                return method()
-
-            return call
-
-        readers = ("get_last_lr", "state_dict")
-        return {"step": step} | {x: settled(getattr(scheduler, x)) for x in readers}
-
-    def run_due(self) -> None:
-        while self.due:
-            number, args, kwargs = self.due.pop(0)
-            self.schedulers[number].step(*args, **kwargs)
-
-
 class Step:
     def __init__(self, step_fn: Callable[..., Any], options: dict[str, Any]) -> None:
         Options.of(options)
@@ -85,7 +45,7 @@ class Step:
         self.whole, self.in_parts = (Tracer(self.step_fn, options, x) for x in (True, False))
         self.tracer = self.whole
         self.optimizers: dict[Optimizer, tuple[StandIn | None, Bystander]] | None = None
-        self.schedules, self.disguises = _Schedules([], self.catch_up), ExitStack()
+        self.schedules, self.disguises = Schedules([], self.catch_up), ExitStack()
         update_wrapper(self, step_fn, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -133,7 +93,7 @@ class Step:
         # An optimizer does not know its schedulers, and this call need not have stepped them.
         schedulers = [x for x in gc.get_objects() if issubclass(type(x), LRScheduler)]
         own = [x for x in schedulers if getattr(x, "optimizer", None) in stock]
-        self.schedules = _Schedules(own, self.catch_up)
+        self.schedules = Schedules(own, self.catch_up)
         settlers = {x: self.schedules.settler(x) for x in stock}
         self.optimizers = {
             x: (StandIn(x, settle, self.part) if stock[x] else None, Bystander(x, settle))
