@@ -27,8 +27,8 @@ class Watch:
         self.calls: list[tuple[Program, int]] | None = None
         boxed = Program.boxed
 
-        def watched(program: Program, *args: Any) -> Any:
-            inner = boxed(program, *args)
+        def watched(program: Program, *args: Any, **kwargs: Any) -> Any:
+            inner = boxed(program, *args, **kwargs)
 
             def call(inputs: list[Any]) -> Any:
                 if self.calls is not None:

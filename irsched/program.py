@@ -133,10 +133,12 @@ class Program:
 
         return run
 
-    def boxed(self, device: torch.device, *checks: Callable[[list[Any]], None]) -> Run:
+    def boxed(
+        self, device: torch.device, *checks: Callable[[list[Any]], None], for_autograd: bool = False
+    ) -> Run:
         """A function from a list of arguments, which it empties, to the list of results."""
         original, interface, run = self._original, self.interface, self._loaded(device)
-        if original.name == "forward":
+        if for_autograd:
             run = tracked(run, interface)
         if interface.written and len(interface.with_memory) > 1:
             checks += (OverlapCheck(interface),)

@@ -220,3 +220,11 @@ def test_a_write_to_interleaved_rows(mode):
 
     x = torch.randn(4, 4, device=mode)
     check(fn, x, compile=lambda fn: irsched.lower(fn, (x,)))
+
+
+def test_a_functions_name_changes_nothing():
+    def backward(x):
+        y = x * 2
+        return y, y.view(-1)
+
+    check(backward, x := torch.randn(2, 3), compile=lambda fn: irsched.lower(fn, (x,)))

@@ -69,7 +69,7 @@ def _build(original: Original, options: Options) -> Boxed:
     with progress(original.name):
         program = Program(original, options)
         checks = [Restride(program.interface)] if original.name == "backward" else []
-        return program.boxed(original.device, *checks)
+        return program.boxed(original.device, *checks, for_autograd=original.name == "forward")
 
 
 def _compile(

@@ -145,7 +145,7 @@ class Importer:
         outputs = self.inline(self.module, inputs)
         outputs = self.literals(outputs if isinstance(outputs, list | tuple) else [outputs])
         outputs = [self.home_of(x) if n in aliases else x for n, x in enumerate(outputs)]
-        if self.builder.graph.sym_name.data == "backward":
+        if self.functional and self.builder.graph.sym_name.data == "backward":
             outputs = list(self.unshared(outputs))
         self.builder.finish([*outputs, *self.hidden], self.symbols.hints)
         self.result.hidden_outputs = len(self.hidden)
