@@ -74,10 +74,10 @@ def _make_room(forward: fx.GraphModule, backward: fx.GraphModule, results: int) 
 def _protect_overwritten(joint: fx.GraphModule) -> None:
     """Torch would recompute from an input that the forward pass has overwritten since."""
     output = joint.graph.output_node()
-    changed = [x.mutated_input for x in output.meta.get("desc", ()) if hasattr(x, "mutated_input")]
-    pending = [x for x in joint.graph.find_nodes(op="placeholder") if x.meta.get("desc") in changed]
+    changed = {x.mutated_input for x in output.meta.get("desc", ()) if hasattr(x, "mutated_input")}
+    inputs = {x for x in joint.graph.find_nodes(op="placeholder") if x.meta.get("desc") in changed}
     copies = joint.graph.find_nodes(op="call_function", target=aten.copy_.default)
-    pending += [copy.args[0] for copy in copies]
+    pending = list(inputs.union(copy.all_input_nodes[0] for copy in copies))
     while pending:
         for user in pending.pop().users:
             if getattr(user.target, "is_view", False) or user.target is operator.getitem:

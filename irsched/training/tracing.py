@@ -5,8 +5,8 @@ In any other the graph ends there, and autograd runs a compiled backward graph a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -80,11 +80,10 @@ class Tracer:
         InstructionTranslator.current_tx().speculation_log.clear()  # it will take another path
         raise TensorifyScalarRestartAnalysis from None
 
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
-        def leaves(loss: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def leaves(*args: Any, **kwargs: Any) -> Any:
             """Dynamo does nothing if all are behind a graph break, and it skips their hooks."""
-            found = _leaves_of(loss, *args, **kwargs) or []
+            found = _leaves_of(*args, **kwargs) or []
             arguments = (x.as_proxy().node.meta.get("grapharg") for x in found)
             if not (self.whole and found) or any(is_hooked(x.example) for x in arguments if x):
                 reason = "irsched leaves this backward pass to autograd"
@@ -96,8 +95,4 @@ class Tracer:
             mock.patch.object(TensorVariable, "_collect_backward_inputs", leaves),
             _dtensor_leaves_allowed(),
         ):
-            yield
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.tracing():
             return self.run(*args, **kwargs)
