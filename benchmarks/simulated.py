@@ -25,7 +25,7 @@ def reports_for(passes: str) -> list[Report]:
         sizes, strides = ([x.value for x in xs] for xs in (layout.shape, layout.strides))
         return torch.empty_strided(sizes, strides, dtype=torch_dtype(layout.dtype))
 
-    def skipped(program: Program, *args: Any) -> Any:
+    def skipped(program: Program, *args: Any, **options: Any) -> Any:
         reports.append(program.report)
         return lambda inputs: [x and blank(x) for x in program.graph.terminator.spelled()[0]]
 
