@@ -33,6 +33,10 @@ class Gpu:
     bytes_per_ns: int
     flops_per_ns: Mapping[int, float]  # by the size of an element
 
+    def nanoseconds(self, nbytes: int, flops: float, element_bytes: int) -> float:
+        computing = flops / self.flops_per_ns[min(8, element_bytes)]
+        return LAUNCH_NS + max(nbytes / self.bytes_per_ns, computing)
+
 
 _HOPPER = {1: 1200e3, 2: 680e3, 4: 50e3, 8: 50e3}
 GPUS = {
@@ -115,14 +119,13 @@ class CostModel:
         if all(layout.device for layout in layouts):
             return 0
         sizes = (min(map(graph.estimate, (x.numel, x.span))) * x.dtype.bytes for x in layouts)
-        moving, name = sum(sizes) / self.gpu.bytes_per_ns, operator_name(step)
+        name = operator_name(step)
         try:
             flops = _FLOPS[name]([list(map(graph.estimate, layout.shape)) for layout in layouts])
         except (KeyError, IndexError):
             flops = 0
         causal = "attention" in name and any(x is True for x in step.arguments.values[-3:])
-        rate = self.gpu.flops_per_ns[min(8, layouts[0].dtype.bytes)]
-        return LAUNCH_NS + max(moving, flops / (2 if causal else 1) / rate)
+        return self.gpu.nanoseconds(sum(sizes), flops / (1 + causal), layouts[0].dtype.bytes)
 
     def nanoseconds(self, graph: GraphOp, step: Step) -> int:
         if isinstance(step, Collective):

@@ -24,6 +24,7 @@ from irsched.passes.fuse import Fuse
 from irsched.passes.lower_copies import LowerCopies
 from irsched.passes.lower_dropout import LowerDropout
 from irsched.passes.lower_to_kernels import LowerToKernels
+from irsched.passes.merge_matmuls import MergeMatmuls
 from irsched.passes.merge_reads import MergeReads
 from irsched.passes.pack_kernels import PackKernels
 from irsched.passes.plan_memory import PlanMemory
@@ -51,6 +52,7 @@ DEFAULT: tuple[type[GraphPass], ...] = (
     MergeReads,
     StreamMatmuls,
     AccumulateMatmuls,  # while the additions are still calls
+    MergeMatmuls,  # whose copies later passes elide or fuse
     LowerDropout,
     LowerToKernels,
     SplitReductions,  # before fusion gives a starved reduction more to do
