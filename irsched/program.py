@@ -129,7 +129,12 @@ class Program:
             if (version := best if rendezvous.agreed() else as_written()) is not self._version:
                 self._version = version
                 self._dump()
-            return loaded(version)(args)
+            try:
+                return loaded(version)(args)
+            except Exception:
+                if version is best:
+                    rendezvous.abandon()
+                raise
 
         return run
 

@@ -174,6 +174,39 @@ def sends_and_receives_in_python(rank):
     check(fn, x, compile=lambda fn: irsched.lower(fn, (x,)))
 
 
+@on_every_rank
+def sends_within_a_subgroup(rank):
+    group = dist.new_group([1, 2])
+    if not hasattr(c10d, "isend") or rank == 0:
+        return False
+
+    def fn(x):
+        got = torch.empty_like(x)
+        starts = [
+            lambda: dist.isend(x * 2, 3 - rank, group),
+            lambda: dist.irecv(got, 3 - rank, group),
+        ]
+        for start in starts if rank == 1 else starts[::-1]:
+            start().wait()
+        return got + 1
+
+    check(fn, x := torch.randn(3), compile=lambda fn: irsched.lower(fn, (x,)))
+    with torch._dynamo.config.patch(enable_p2p_compilation=True):
+        check(fn, x)
+    return False
+
+
+@on_every_rank
+def equal_collectives_stay_two_beside_an_eager_rank(rank):
+    def fn(x, w):
+        one, two = (wait(c10d.all_reduce(x, "sum", "0")) for _ in range(2))
+        return (one * w).sin() * two
+
+    compile = compiler(rewrite_collectives="never") if rank else lambda fn: fn
+    check(fn, torch.randn(3), torch.randn(3, requires_grad=True), compile=compile, backward=True)
+    return False
+
+
 def routing(form, seed):
     """`rows[i][j]` go from rank i to rank j, as unevenly as the form allows."""
     chance = torch.Generator("cpu").manual_seed(seed)

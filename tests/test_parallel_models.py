@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import irsched
 from irsched.dialects.types import layout_of
@@ -179,6 +180,42 @@ def sharding_beside_tensor_parallel(device):
 @on_every_rank
 def a_step_beside_tensor_parallel(device):
     follows_fsdp2_beside_tensor_parallel((1, 2), device, whole_step=True)
+
+
+@on_every_rank
+def outside_forward_a_weight_is_the_parameter(device):
+    class Tied(nn.Linear):
+        def project(self, x):
+            return x @ self.weight
+
+        def forward(self, x):
+            return checkpoint(self.project, super().forward(x), use_reentrant=False)
+
+    def trained(spread, compile):
+        with torch.device("meta"):
+            model = Tied(4, 4)
+        model = spread(model).to_empty(device=device)
+        nn.init.constant_(model.weight, 0.3), nn.init.zeros_(model.bias)
+        model.bias.requires_grad_(False)
+        optimizer = torch.optim.SGD([model.weight], 0.1)
+        assert dist.get_rank() or "bias=True" in str(model)  # which must not communicate
+
+        @compile
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+            with torch.no_grad():
+                model.weight.clamp_(-0.2, 0.2)
+
+        for n in range(3):
+            step(torch.arange(8.0, device=device).view(2, 4) / (5 + n))
+        return whole([model.weight.detach(), model.weight.grad, model.bias])
+
+    want = trained(lambda model: model, lambda fn: fn)
+    for compile in (lambda fn: fn, irsched.compile_step):
+        got = trained(lambda model: irsched.data_parallel(model, shard=True), compile)
+        torch.testing.assert_close(got, want)
 
 
 @on_every_rank

@@ -282,6 +282,40 @@ def one_rank_may_run_eagerly_for_a_while(rank):
 
 
 @on_every_rank
+def a_call_that_raises_may_be_repeated(rank):
+    def load_failing(*args):
+        def failing(inputs):
+            if failures:
+                raise failures.pop()
+            return run(inputs)
+
+        run = load(*args)
+        return failing
+
+    program, failures = irsched.lower(averaged, averaged_args(4), link=FAR), []
+    aside = dist.new_group(backend="gloo")
+
+    def fail():
+        failures.append(torch.OutOfMemoryError())
+        with (
+            mock.patch.object(rendezvous, "PATIENCE_S", 100),
+            pytest.raises(torch.OutOfMemoryError),
+        ):
+            program(*averaged_args(4))
+
+    with mock.patch("irsched.program.load", load_failing):
+        if rank == 0:  # while the others wait in the bucket
+            fail()
+        with mock.patch.object(rendezvous, "PATIENCE_S", 100 if rank else 0.2):
+            assert calls_agree(rank, program, [4]) == [1]
+        fail()  # on all ranks, and one of them turns to eager
+        dist.barrier(aside)
+        with mock.patch.object(rendezvous, "PATIENCE_S", 0.2):
+            assert calls_agree(rank, program if rank else averaged, [4]) == [4]
+    return False
+
+
+@on_every_rank
 def one_rank_may_replay_while_another_records(rank):
     count, unseen, calls = dist.ProcessGroup._get_sequence_number_for_group, [0], []
 

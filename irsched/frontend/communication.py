@@ -135,19 +135,13 @@ def _all_to_all(importer: Importer, op: Operation) -> Any:
 
 @handles(_C10D, "irecv")
 def _recv(importer: Importer, op: Operation) -> Any:
-    peer = dist.get_group_rank(_group(importer, op), op.args[1])
-    return _start(importer, op, irs.RecvOp, [op.args[0]], peer=peer, tag=op.args[2])
+    return _start(importer, op, irs.RecvOp, [op.args[0]], peer=op.args[1], tag=op.args[2])
 
 
 @handles(_C10D, "isend")
 def _send(importer: Importer, op: Operation) -> Ref:
     (tensor, peer, tag, name), group = op.args, _group(importer, op)
-    settings = {
-        "peer": dist.get_group_rank(group, peer),
-        "tag": tag,
-        "group": name,
-        "ranks": group.size(),
-    }
+    settings = {"peer": peer, "tag": tag, "group": name, "ranks": group.size()}
     start = importer.builder.step(irs.SendOp, [_contiguous(importer, tensor)], settings)
     return replace(importer.builder.empty(importer.symbols.layout(op.fake)), unwaited=start)
 

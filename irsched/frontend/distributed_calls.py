@@ -44,9 +44,9 @@ def _start(name: str, named: dict[str, Any]) -> _Work:
         within: Any = named.get("group_src", named.get("group_dst"))
         if second is None and within is None:
             raise IRError(f"{name} has to name its peer")
-        peer = dist.get_global_rank(group, within) if second is None else second
+        peer = within if second is None else dist.get_group_rank(group, second)
         if name == "broadcast":
-            return _Work(c10d.broadcast_(first, dist.get_group_rank(group, peer), group.group_name))
+            return _Work(c10d.broadcast_(first, peer, group.group_name))
         transfer = c10d.isend if "send" in name else c10d.irecv
         return _Work(transfer(first, peer, named["tag"], group.group_name))
     if name == "all_to_all_single":

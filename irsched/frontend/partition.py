@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -94,6 +95,9 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         node.replace_all_uses_with(alias, propagate_meta=True)
         joint.graph.erase_node(node)
     _protect_overwritten(joint)
-    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    # Torch would merge equal collectives, which a rank with other graphs starts one by one.
+    communicates = any("c10d" in getattr(x.target, "namespace", "") for x in joint.graph.nodes)
+    with config.patch(cse=config.cse and not communicates):
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     _make_room(forward, backward, kwargs["num_fwd_outputs"])
     return forward, backward

@@ -25,7 +25,10 @@ def group(name: str, ranks: int) -> Group:
             f"there is no process group named {name!r}: create it before running the program"
         ) from None
     if found.size() != ranks:
-        raise RuntimeError(f"the process group {name!r} has {found.size()} ranks, not {ranks}")
+        raise RuntimeError(
+            f"the process group {name!r} has {found.size()} ranks, not {ranks}: "
+            "compile again, after torch.compiler.reset()"
+        )
     return found
 
 

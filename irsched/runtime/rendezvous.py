@@ -32,6 +32,7 @@ class _History:
     position: object = None
     turn: int = 0  # meetings at that position, which a call that raised has not advanced
     spent: str = ""  # the key of the last complete meeting, which some rank may yet have to read
+    abandoned: str = ""  # the rewrites of that meeting, if its call raised before it communicated
     replayed: int = 0  # collectives that ran without the backend counting them
 
 
@@ -76,6 +77,25 @@ def _checksum(groups: Sequence[c10d.Group]) -> int:
     return sum(role * weight for role, weight in zip(roles, weights, strict=True)) % _MODULUS
 
 
+def _scope(groups: Sequence[c10d.Group]) -> c10d.Group:
+    """A rank that declines in one group declines in all, so with several, all ranks decide."""
+    return groups[0] if len(groups) == 1 else dist.group.WORLD
+
+
+def _settled(store: Any, key: str, count: int, ranks: int, patience: float) -> int:
+    """The counter, once all ranks have arrived or one of them has cancelled."""
+    began = time.monotonic()
+    while 0 < count % _CHECKSUM < ranks:
+        if (waited := time.monotonic() - began) > patience:
+            found = store.compare_set(key, str(count), cancelled := str(count + _CANCELLED))
+            if found.decode() == cancelled:
+                return count + _CANCELLED
+        elif waited > 1e-3:
+            time.sleep(min(1e-3, waited / 8))
+        count = store.add(key, 0)
+    return count
+
+
 class Rendezvous:
     def __init__(self, rewrites: str, groups: Sequence[tuple[str, int]]) -> None:
         self.rewrites, self.groups, self.misses = rewrites, groups, 0
@@ -95,28 +115,36 @@ class Rendezvous:
             )
         return not self.misses
 
+    def abandon(self) -> None:
+        """An agreed call has raised. The agreement stands unless that happens on all ranks."""
+        groups = [c10d.group(*group) for group in self.groups]
+        history = _history(scope := _scope(groups))
+        if history.spent and not history.abandoned and history.position == _position(groups):
+            history.abandoned = self.rewrites
+            scope.get_group_store().add(f"{history.spent}/abandoned", 1)
+
     def meet(self, groups: Sequence[c10d.Group]) -> bool:
-        # A rank that declines in one group declines in all, so with several, all ranks decide.
-        scope: c10d.Group = groups[0] if len(groups) == 1 else dist.group.WORLD
         # It counts every collective, so it tells apart a rank that ran a call without us.
         if not (position := _position(groups)):
             return False
+        scope = _scope(groups)
         history, store, ranks = _history(scope), scope.get_group_store(), scope.size()
+        patience = max(LEAST_PATIENCE_S, PATIENCE_S / 4**self.misses)
+        if history.abandoned and history.position == position:
+            key = f"{history.spent}/abandoned"
+            if _settled(store, key, store.add(key, 0), ranks, patience) != ranks:
+                if history.abandoned != self.rewrites:
+                    raise RuntimeError(
+                        "the other ranks are still in the call that raised on this one, and have "
+                        "rewritten its collectives: repeat that call, with the same sizes"
+                    )
+                return True
         history.turn = history.turn + 1 if history.position == position else 0
-        history.position = position
+        history.position, history.abandoned = position, ""
         history.life = history.life or store.add(f"irsched/lives/{scope.rank()}", 1)
         key = f"irsched/{history.life}/{self.rewrites}/{position}/{history.turn}"
         count = store.add(key, 1 + _checksum(groups) * _CHECKSUM)
-        last, began = count % _CANCELLED == ranks, time.monotonic()
-        patience = max(LEAST_PATIENCE_S, PATIENCE_S / 4**self.misses)
-        while 0 < count % _CHECKSUM < ranks:
-            if (waited := time.monotonic() - began) > patience:
-                found = store.compare_set(key, str(count), cancelled := str(count + _CANCELLED))
-                if found.decode() == cancelled:
-                    return False
-            elif waited > 1e-3:
-                time.sleep(min(1e-3, waited / 8))
-            count = store.add(key, 0)
+        last, count = count % _CANCELLED == ranks, _settled(store, key, count, ranks, patience)
         complete = count % _CHECKSUM == ranks
         if last and (done := history.spent if complete else key):
             store.delete_key(done)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,9 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._pytree import tree_map_only
+
+from irsched.runtime.ranks import default_device
+
+_COMPUTING = (".forward", "._call_impl", ".recompute_fn", "CheckpointFunction.backward")
 
 
 @dataclass(frozen=True)
@@ -24,10 +31,24 @@ class _Use:
     reduce_dtype: torch.dtype | None
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _in_forward() -> bool:
+    """Whether a module is computing. Hooks that kept count could not be traced in a checkpoint."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(map(_computes, frames))
+
+
+def _computes(frame: Any) -> bool:
+    if frame.f_code is InstructionTranslatorBase.run.__code__:  # it stands for a traced frame
+        if (frame := frame.f_locals["self"]).nn_module_stack:
+            return True
+    return bool(frame.f_code.co_qualname.endswith(_COMPUTING))
+
+
 def _gathered(use: _Use, module: nn.Module) -> Any:
     """Its gradient is averaged over the first dimension of the mesh on the way back."""
     weight = module._parameters[use.name]
-    if not isinstance(weight, DTensor):
+    if not isinstance(weight, DTensor) or not _in_forward():
         return weight
     rest = weight.placements[1:]
     dtypes = (use.param_dtype, use.reduce_dtype) if weight.is_floating_point() else (None, None)
@@ -90,7 +111,9 @@ def data_parallel[Model: nn.Module](
             raise ValueError(f"data_parallel takes floating-point dtypes, not {dtype!r}")
     if not (weights := dict(model.named_parameters())):
         return model
-    mesh = mesh or init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    device = next(model.parameters()).device.type
+    device = default_device() if device == "meta" else device
+    mesh = mesh or init_device_mesh(device, (dist.get_world_size(),))
     names = {inner: name for name, x in weights.items() if (inner := _mesh_of(x))}
     joined: dict[object, DeviceMesh] = {x: _joined(mesh, x, name) for x, name in names.items()}
     # Plain weights join the others' mesh, since clipping and optimizers take only one.
@@ -105,7 +128,7 @@ def data_parallel[Model: nn.Module](
         module._parameters.update({name: made[x] for name, x in owned.items()})
         dtypes = param_dtype, reduce_dtype or param_dtype
         if uses := [_Use(name, _mesh_of(x), *dtypes) for name, x in owned.items()]:
-            # A property hides the parameter from `forward`, but not from optimizers or state_dict.
+            # A property hides the parameter from `forward`, and from nothing else.
             kind, properties = type(module), {x.name: property(partial(_gathered, x)) for x in uses}
             module.__class__ = classes.setdefault(
                 (kind, *uses), type(kind.__name__, (kind,), properties)

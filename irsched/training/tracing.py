@@ -25,6 +25,15 @@ def is_hooked(x: object) -> bool:
     return isinstance(x, Tensor) and bool(x._backward_hooks or x._post_accumulate_grad_hooks)
 
 
+def _has_node_hooks(x: object) -> bool:
+    """Hooks on the node that accumulates its gradient. A new hook's handle shows the others."""
+    if not isinstance(x, Tensor) or not (x.is_leaf and x.requires_grad):
+        return False
+    node = torch.autograd.graph.get_gradient_edge(x).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
+
+
 def _dtensor_leaves_allowed() -> AbstractContextManager[object]:
     """Before 2.13, Dynamo asserts that what a gradient is taken of is no tensor subclass."""
     if torch.__version__ >= "2.13":
@@ -85,7 +94,8 @@ class Tracer:
             """Dynamo does nothing if all are behind a graph break, and it skips their hooks."""
             found = _leaves_of(*args, **kwargs) or []
             arguments = (x.as_proxy().node.meta.get("grapharg") for x in found)
-            if not (self.whole and found) or any(is_hooked(x.example) for x in arguments if x):
+            hooked = (is_hooked(x.example) or _has_node_hooks(x.example) for x in arguments if x)
+            if not (self.whole and found) or any(hooked):
                 reason = "irsched leaves this backward pass to autograd"
                 unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
             return found
