@@ -1,5 +1,9 @@
 """A whole training step as one graph, on one rank."""
 
+import gc
+import weakref
+from collections import defaultdict
+
 import pytest
 import torch
 from torch import nn
@@ -183,9 +187,70 @@ def two_backward_passes_and_a_log(model, optimizer, step):
     return both
 
 
+@habit
+def a_hook_on_the_accumulator(model, optimizer, step):
+    node = torch.autograd.graph.get_gradient_edge(weight := model[3].weight).node
+    node.register_hook(lambda *_: (weight.grad.neg_(), None)[1])
+    return lambda x: (step(x), node)[0]
+
+
+@habit
+def a_gradient_penalty(model, optimizer, step):
+    def penalised(x):
+        score = model(x.requires_grad_()).sin().sum()
+        (slope,) = torch.autograd.grad(score, x, create_graph=True)
+        return finish(score + slope.square().sum(), optimizer)
+
+    return penalised
+
+
 @pytest.mark.parametrize("body", HABITS)
 def test_habits_that_part_the_graph(body):
     follows_eager(OPTIMIZERS["sgd"], "cpu", body, steps=4)
+
+
+INSIDE = {
+    "isinstance": lambda optimizer, *_: isinstance(optimizer, torch.optim.Optimizer),
+    "a new group": lambda optimizer, _, extra: optimizer.add_param_group({"params": [extra]}),
+    "state cleared": lambda optimizer, *_: optimizer.state.clear(),
+    "state replaced": lambda optimizer, *_: setattr(optimizer, "state", defaultdict(dict)),
+    "saved": lambda optimizer, *_: repr(optimizer.state_dict()["param_groups"]),
+    "loaded": lambda x, *_: x.load_state_dict(x.state_dict() | {"state": {}}),
+    "epoch": lambda _, scheduler, extra: (scheduler.step(), scheduler.last_epoch),
+}
+
+
+@pytest.mark.parametrize("name", INSIDE)
+def test_the_step_may_handle_its_optimizer(name):
+    def trained(compile):
+        weight, extra = (nn.Parameter(torch.ones(2)) for _ in range(2))
+        optimizer = SGD([weight], 0.1, momentum=0.9)
+        scheduler = lr_scheduler.StepLR(optimizer, 100)
+
+        @compile
+        def step(now):
+            seen = now and INSIDE[name](optimizer, scheduler, extra)
+            finish((weight * extra).sum(), optimizer)
+            return seen
+
+        return [step(n == 2) for n in range(4)], weight.tolist() + extra.tolist()
+
+    (got, weights), (want, wanted) = trained(irsched.compile_step), trained(lambda fn: fn)
+    assert got == want and weights == pytest.approx(wanted)
+
+
+def test_a_step_that_is_dropped_frees_its_weights():
+    def trained():
+        model = nn.Linear(2, 2)
+        optimizer = AdamW(model.parameters())
+        step = irsched.compile_step(lambda x: finish(model(x).sum(), optimizer))
+        for _ in range(3):
+            step(torch.ones(2))
+        return weakref.ref(model.weight)
+
+    weight = trained()
+    gc.collect(), gc.collect()
+    assert weight() is None
 
 
 @pytest.mark.parametrize("where", ["parameter", "optimizer", "mode"])

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, cast
 
@@ -13,6 +12,8 @@ from torch import Tensor, _foreach_add, _foreach_div, _foreach_mul, _foreach_sqr
 from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from irsched.training.disguises import replaced, watched
 
 Table = dict[str, Any]  # a parameter group, or the state of one parameter
 Slot = tuple[Tensor, Table]  # a parameter and its state
@@ -113,86 +114,29 @@ def is_customised(optimizer: Optimizer) -> bool:
     return any([*hooks, *shared, step and not stock, "zero_grad" in vars(optimizer)])
 
 
-@contextmanager
-def replaced(owner: object, **attributes: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(before)
-
-
-def _settled_groups(optimizer: Any) -> Any:
-    optimizer.settle_rates()
-    return optimizer.settled_groups
-
-
-@cache
-def _look_alike(kind: type) -> type:
-    """A class with the same methods that is no Optimizer."""
-    bases = reversed(kind.__mro__[:-1])
-    members = {
-        name: x for base in bases for name, x in vars(base).items() if not name.startswith("__")
-    }
-    return type(kind.__name__, (), members | {"param_groups": property(_settled_groups)})
-
-
-@contextmanager
-def disguised(optimizer: Optimizer, settle: Callable[[], None], **methods: Any) -> Iterator[None]:
-    """Dynamo changes the settings of an optimizer that it sees, and loses its gradients.
-
-    `settle` brings the rates up to date.
-    """
-    kind: type = type(optimizer)
-    groups, optimizer.__class__ = optimizer.param_groups, _look_alike(kind)
-    try:
-        with replaced(optimizer, settle_rates=settle, settled_groups=groups, **methods):
-            yield
-    finally:
-        optimizer.__class__ = kind
-
-
-class Bystander:
-    """Runs an optimizer that has no stand-in as it is, between two graphs."""
-
-    def __init__(self, optimizer: Optimizer, settle: Callable[[], None]) -> None:
-        kind: type = type(optimizer)
-
-        def eagerly(name: str) -> Any:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                settle()
-                optimizer.__class__ = kind
-                try:
-                    with replaced(optimizer, **self.own):
-                        return self.own[name](*args, **kwargs)
-                finally:
-                    optimizer.__class__ = _look_alike(kind)
-
-            return torch.compiler.disable(call)
-
-        self.settle, self.own = settle, dict[str, Any]()
-        self.methods = {name: eagerly(name) for name in ("step", "zero_grad")}
-
-    def standing_for(self, optimizer: Optimizer) -> AbstractContextManager[None]:
-        self.own = {name: getattr(optimizer, name) for name in self.methods}
-        return disguised(optimizer, self.settle, **self.methods)
-
-
 class StandIn:
     """Takes the place of a stock optimizer's methods, which Dynamo refuses to trace."""
 
     def __init__(
-        self, optimizer: Optimizer, settle: Callable[[], None], part: Callable[[], None]
+        self,
+        optimizer: Optimizer,
+        settle: Callable[[], None],
+        part: Callable[[], None],
+        renew: Callable[[], None],
     ) -> None:
+        """`settle` brings the rates up to date, and `renew` enters `standing_for` afresh."""
         self.update, self.settle, self.part = _UPDATES[type(optimizer)], settle, part
+        self.renew, self.stale = renew, False
         self.slots: list[Slot] = []
         self.batches: list[tuple[Table, list[Slot]]] = []  # those of one group on one device
 
+    def doubt_state(self) -> None:
+        self.stale = True
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self.settle()
+        if self.stale:
+            self.renew()
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
@@ -222,7 +166,7 @@ class StandIn:
             for _, batch in groupby(group["params"], lambda x: x.device)
         ]
         self.slots = [slot for _, batch in self.batches for slot in batch]
-        swapped = []
+        self.stale, swapped = False, []
         for group in groups:
             for name in _SCHEDULED:
                 value = group.get(name)
@@ -232,7 +176,10 @@ class StandIn:
                     group[name] = tuple(tensors) if numbers is value else tensors[0]
                     swapped.append((group, name))
         try:
-            with disguised(optimizer, self.settle, step=self.step, zero_grad=self.zero_grad):
+            with (
+                replaced(optimizer, step=self.step, zero_grad=self.zero_grad),
+                watched(optimizer, param_groups=self.settle, state=self.doubt_state),
+            ):
                 yield
         finally:
             # The step may have given them new values itself.
@@ -241,6 +188,6 @@ class StandIn:
                     group[name] = tuple(map(float, now))
                 elif isinstance(now, Tensor):
                     group[name] = now.item()
-            for weight in [x for x, own in self.slots if not own]:
-                state.pop(weight, None)
+            for weight in [x for x, own in state.items() if not own]:
+                del state[weight]
             self.slots, self.batches = [], []

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from irsched.training.disguises import replaced, watched
+
+_PROGRESS = ("last_epoch", "_last_lr", "_step_count")
+
 
 class Schedules:
-    """`methods` stand in for each scheduler's own. `catch_up` calls `run_due` without them."""
+    """`catch_up` calls `run_due` while nothing stands for the schedulers."""
 
     def __init__(self, schedulers: list[LRScheduler], catch_up: Callable[[], None]) -> None:
         self.due: list[tuple[int, Any, Any]] = []
-        self.schedulers, self.catch_up = schedulers, torch.compiler.disable(catch_up)
-        self.methods = {x: self.methods_for(n, x) for n, x in enumerate(schedulers)}
+        self.schedulers, self.catch_up = schedulers, catch_up
+        self.methods = [
+            (self.deferring(n), self.settler(x.optimizer)) for n, x in enumerate(schedulers)
+        ]
 
     def settler(self, optimizer: Optimizer) -> Callable[[], None]:
         own = tuple(n for n, x in enumerate(self.schedulers) if x.optimizer is optimizer)
@@ -27,25 +33,23 @@ class Schedules:
 
         return settle
 
-    def methods_for(self, number: int, scheduler: LRScheduler) -> dict[str, Any]:
-        settle = self.settler(scheduler.optimizer)
+    def deferring(self, number: int) -> Callable[..., None]:
+        settle = self.settler(self.schedulers[number].optimizer)
 
         def step(*args: Any, **kwargs: Any) -> None:
             self.due.append((number, args, kwargs))
             if args or kwargs:  # which may change later
                 settle()
 
-        def get_last_lr() -> Any:
-            settle()
-            return type(scheduler).get_last_lr(scheduler)
+        return step
 
-        def state_dict() -> dict[str, Any]:
-            settle()
-            state = type(scheduler).state_dict(scheduler)
-            return {name: x for name, x in state.items() if name not in methods}
-
-        methods: dict[str, Any] = {x.__name__: x for x in (step, get_last_lr, state_dict)}
-        return methods
+    @contextmanager
+    def standing_for_all(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for scheduler, (step, settle) in zip(self.schedulers, self.methods, strict=True):
+                stack.enter_context(replaced(scheduler, step=step))
+                stack.enter_context(watched(scheduler, **dict.fromkeys(_PROGRESS, settle)))
+            yield
 
     def run_due(self) -> None:
         while self.due:

@@ -17,11 +17,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from irsched.options import Options
-from irsched.training.optimizers import Bystander, StandIn, is_customised, is_stock, replaced
+from irsched.training.disguises import replaced, watched
+from irsched.training.optimizers import StandIn, is_customised, is_stock
 from irsched.training.schedules import Schedules
-from irsched.training.tracing import Tracer, is_hooked
+from irsched.training.tracing import Reach, Tracer, is_hooked, second_derivatives
 
 _HIDING = (nn.parallel.DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
+# The methods of optimizers and schedulers that run in eager, unless something stands in for them.
+_EAGER = ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group")
 
 
 def _refuse_hidden_collectives(module: nn.Module, inputs: object) -> None:
@@ -38,45 +41,65 @@ def _detached(step_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(Tensor, Tensor.detach, step_fn(*args, **kwargs))
 
 
+def _call_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
+
+
 class Step:
     def __init__(self, step_fn: Callable[..., Any], options: dict[str, Any]) -> None:
         Options.of(options)
-        self.step_fn = partial(_detached, step_fn)
-        self.whole, self.in_parts = (Tracer(self.step_fn, options, x) for x in (True, False))
-        self.tracer = self.whole
-        self.optimizers: dict[Optimizer, tuple[StandIn | None, Bystander]] | None = None
-        self.schedules, self.disguises = Schedules([], self.catch_up), ExitStack()
+        self.step_fn, self.options = partial(_detached, step_fn), options
+        self.tracers: dict[bool, Tracer] = {}  # by whether a parameter has a hook
+        self.stand_ins: dict[Optimizer, StandIn | None] = {}
+        self.settlers: dict[Optimizer, Callable[[], None]] = {}
+        self.reach: Reach  # of the current call
+        self.eager: dict[Optimizer | LRScheduler, dict[str, Any]] = {}  # their methods
+        self.renew = self.undisguised(lambda: None)
+        self.schedules, self.disguises = Schedules([], self.renew), ExitStack()
         update_wrapper(self, step_fn, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.optimizers is None:
+        if not self.tracers:
             return self.observe(args, kwargs)
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        groups = (group for optimizer in self.stand_ins for group in optimizer.param_groups)
         hooked = any(is_hooked(weight) for group in groups for weight in group["params"])
-        self.tracer = self.in_parts if hooked else self.whole
+        self.reach = self.tracers[hooked].reach
         try:
             self.disguise()
-            return self.tracer(*args, **kwargs)
+            return self.tracers[hooked](*args, **kwargs)
         finally:
             self.disguises.close()
             self.schedules.run_due()
 
     def disguise(self) -> None:
-        for optimizer, (stand_in, bystander) in (self.optimizers or {}).items():
-            chosen = stand_in if stand_in and not is_customised(optimizer) else bystander
-            self.disguises.enter_context(chosen.standing_for(optimizer))
-        for scheduler, methods in self.schedules.methods.items():
-            self.disguises.enter_context(replaced(scheduler, **methods))
+        enter = self.disguises.enter_context
+        traced = {x: y for x, y in self.stand_ins.items() if y and not is_customised(x)}
+        for owner, methods in self.eager.items():
+            enter(replaced(owner, **methods))
+        for optimizer in self.stand_ins:
+            if optimizer in traced:
+                enter(traced[optimizer].standing_for(optimizer))
+            else:
+                enter(watched(optimizer, param_groups=self.settlers[optimizer]))
+        enter(self.schedules.standing_for_all())
+
+    def undisguised(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """It runs in eager, between two graphs, and finds all as it would without irsched."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.disguises.close()
+            self.schedules.run_due()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.disguise()
+
+        return torch.compiler.disable(call)  # type: ignore[no-any-return]
 
     def part(self) -> None:
         """Autograd goes through a graph once, so what two backward passes need must be apart."""
-        if not self.tracer.whole:
+        if not self.reach.whole:
             torch._dynamo.graph_break()
-
-    def catch_up(self) -> None:
-        self.disguises.close()
-        self.schedules.run_due()
-        self.disguise()
 
     def observe(self, args: Any, kwargs: Any) -> Any:
         """Runs the step in eager, which makes the optimizers' state and shows which there are."""
@@ -88,16 +111,29 @@ class Step:
         with (
             register_optimizer_step_pre_hook(on_optimizer),
             nn.modules.module.register_module_forward_pre_hook(_refuse_hidden_collectives),
+            second_derivatives() as twice,
         ):
             result = self.step_fn(*args, **kwargs)
         # An optimizer does not know its schedulers, and this call need not have stepped them.
         schedulers = [x for x in gc.get_objects() if issubclass(type(x), LRScheduler)]
         own = [x for x in schedulers if getattr(x, "optimizer", None) in stock]
-        self.schedules = Schedules(own, self.catch_up)
-        settlers = {x: self.schedules.settler(x) for x in stock}
-        self.optimizers = {
-            x: (StandIn(x, settle, self.part) if stock[x] else None, Bystander(x, settle))
-            for x, settle in settlers.items()
+        self.schedules = Schedules(own, self.renew)
+        self.settlers = {x: self.schedules.settler(x) for x in stock}
+        self.stand_ins = {
+            x: StandIn(x, settle, self.part, self.renew) if stock[x] else None
+            for x, settle in self.settlers.items()
+        }
+        self.eager = {
+            x: {
+                name: self.undisguised(partial(_call_method, x, name))
+                for name in _EAGER
+                if hasattr(x, name)
+            }
+            for x in (*stock, *own)
+        }
+        self.tracers = {
+            hooked: Tracer(self.step_fn, self.options, Reach(not hooked, any(twice)))
+            for hooked in (False, True)
         }
         return result
 

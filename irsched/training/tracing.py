@@ -5,8 +5,9 @@ In any other the graph ends there, and autograd runs a compiled backward graph a
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -17,8 +18,9 @@ from torch._dynamo.source import CallMethodItemSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables import torch as dynamo_torch
+from torch._dynamo.variables.builder import VariableBuilder
 
-_leaves_of = TensorVariable._collect_backward_inputs
+_leaves_of, _wrap = TensorVariable._collect_backward_inputs, VariableBuilder._wrap
 
 
 def is_hooked(x: object) -> bool:
@@ -59,23 +61,44 @@ def _keep_rates_variable() -> None:
             TensorifyState.specialize(str(symbol))
 
 
-class Tracer:
-    """A compiled step. With `whole`, its graphs take in the backward pass wherever they can."""
+@contextmanager
+def second_derivatives() -> Iterator[list[bool]]:
+    """Notes for each backward pass whether it makes a graph for another."""
+    found: list[bool] = []
 
-    def __init__(self, step: Callable[..., Any], options: dict[str, Any], whole: bool) -> None:
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            return step(*args, **kwargs)
+    def noting(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        found.append(bool(args[2]))
+        return engine(outputs, *args, **kwargs)
 
-        # Dynamo limits the graphs of one code object, which all steps would share.
-        entry.__code__ = entry.__code__.replace()
-        self.whole = whole
-        self.run = torch.compile(entry, backend=self.backend, options=options or None)
+    engine = torch.autograd.graph._engine_run_backward
+    with mock.patch.object(torch.autograd, engine.__name__, noting):
+        yield found
+
+
+def _wrap_optimizers_plainly(builder: VariableBuilder, value: Any) -> Any:
+    """Dynamo changes the settings of an optimizer that it recognises, and loses its gradients."""
+    plain = isinstance(value, torch.optim.Optimizer) and "before_param_groups" in vars(value)
+    return builder.wrap_user_defined(value) if plain else _wrap(builder, value)
+
+
+@dataclass(eq=False)
+class Reach:
+    """With `whole`, a step's graphs take in the backward pass wherever they can.
+
+    Dynamo keeps a backend for good, so this one refers to nothing of the user's.
+    """
+
+    whole: bool
+    differentiates_twice: bool
 
     def backend(self, module: fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
         _keep_rates_variable()
         results = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
-        if self.whole and any(isinstance(x, Tensor) and x.grad_fn for x in results):
-            self.start_again_in_parts()  # the graph ends before a backward pass that it feeds
+        if any(isinstance(x, Tensor) and x.grad_fn for x in results):
+            if self.whole:
+                self.start_again_in_parts()  # the graph ends before a backward pass that it feeds
+            if self.differentiates_twice:  # which torch cannot do to a compiled graph
+                return module.forward
         try:
             return torch._dynamo.lookup_backend("irsched")(module, inputs, **settings)
         except RuntimeError as error:
@@ -89,13 +112,26 @@ class Tracer:
         InstructionTranslator.current_tx().speculation_log.clear()  # it will take another path
         raise TensorifyScalarRestartAnalysis from None
 
+
+class Tracer:
+    """A compiled step."""
+
+    def __init__(self, step: Callable[..., Any], options: dict[str, Any], reach: Reach) -> None:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return step(*args, **kwargs)
+
+        # Dynamo limits the graphs of one code object, which all steps would share.
+        entry.__code__ = entry.__code__.replace()
+        self.reach = reach
+        self.run = torch.compile(entry, backend=reach.backend, options=options or None)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         def leaves(*args: Any, **kwargs: Any) -> Any:
             """Dynamo does nothing if all are behind a graph break, and it skips their hooks."""
             found = _leaves_of(*args, **kwargs) or []
             arguments = (x.as_proxy().node.meta.get("grapharg") for x in found)
             hooked = (is_hooked(x.example) or _has_node_hooks(x.example) for x in arguments if x)
-            if not (self.whole and found) or any(hooked):
+            if not (self.reach.whole and found) or any(hooked):
                 reason = "irsched leaves this backward pass to autograd"
                 unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
             return found
@@ -103,6 +139,7 @@ class Tracer:
         with (
             torch._dynamo.config.patch(trace_autograd_ops=True),
             mock.patch.object(TensorVariable, "_collect_backward_inputs", leaves),
+            mock.patch.object(VariableBuilder, "_wrap", _wrap_optimizers_plainly),
             _dtensor_leaves_allowed(),
         ):
             return self.run(*args, **kwargs)
