@@ -20,7 +20,7 @@ from irsched.dialects.ops import CallOp, MutateOp
 from irsched.dialects.step import Step, version_of
 from irsched.dialects.types import TensorType, is_tensor, layout_of
 from irsched.passes.editor import Editor, is_awaited, order_readers
-from irsched.passes.estimate_costs import LAUNCH_NS, CostedPass, Gpu
+from irsched.passes.estimate_costs import CostedPass, Gpu
 
 TILE, ALIGNMENT = 128, 8  # in elements: a library computes whole tiles, and needs aligned rows
 REACH = 64  # steps between the first and the last, so that no result is held for long
@@ -119,7 +119,7 @@ class _Merger:
 
         widths = list(map(self.width, group))
         apart = cost(widths[0]) + sum(cost(x, 2 if self.letter == "k" else 1) for x in widths[1:])
-        copies = 2 * (LAUNCH_NS + (a + b) * sum(widths) * element / gpu.bytes_per_ns)
+        copies = sum(gpu.nanoseconds(2 * (a + b) * x * element, 0, element) for x in widths)
         return apart - cost(sum(widths)) - copies
 
     def fits(self, matmul: _Matmul) -> bool:
