@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from irsched.dialects.errors import IRError
 from irsched.dialects.irs import graphs_in, parse
@@ -17,7 +17,7 @@ from irsched.frontend.arguments import Binding
 from irsched.frontend.fx import import_fx
 from irsched.frontend.importer import Imported
 from irsched.frontend.symbols import Unsupported
-from irsched.frontend.tracing import Replay, trace
+from irsched.frontend.tracing import Replay, refuse_subclass, trace
 from irsched.options import Options
 from irsched.program import Program
 from irsched.progress import progress
@@ -52,18 +52,25 @@ def _traced(
     source: Callable[..., Any], binding: Binding, symbolic: Sequence[Tensor] = ()
 ) -> tuple[Imported, Callable[..., Any]]:
     function = Replay(source).run if isinstance(source, fx.GraphModule) else source
-    shapes = []
+    shapes, name = [], getattr(source, "__name__", type(source).__name__)
 
     def flat(*inputs: Tensor) -> list[Any]:
         _assert_ranges(inputs)
-        results, shape = tree_flatten(function(*binding.arguments(inputs)))
+        before = tree_leaves(arguments := binding.arguments(inputs))
+        results, shape = tree_flatten(function(*arguments))
+        if list(map(id, before)) != list(map(id, tree_leaves(arguments))):
+            raise IRError(
+                f"{name} changes a list or dict that it is given, which a program cannot repeat: "
+                "update a tensor in place, or use torch.compile"
+            )
         shapes.append(shape)
         return results
 
+    for example in binding.examples:
+        refuse_subclass(example)
     module = trace(flat, symbolic or [x.detach() for x in binding.examples], source)
     for node, name in zip(module.graph.find_nodes(op="placeholder"), binding.names, strict=True):
         node.meta["name"] = name
-    name = getattr(source, "__name__", type(source).__name__)
     try:
         imported = import_fx(module, name, functional=False)
     except Unsupported as reason:

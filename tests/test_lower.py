@@ -194,9 +194,37 @@ def test_a_module_that_rebinds_its_state_is_refused_and_kept():
         def forward(self, x):
             self.calls = self.calls + 1
 
-    with pytest.raises(irsched.IRError, match=r"assigns to self\.calls"):
-        irsched.lower(module := Rebinding(), (torch.ones(1),))
-    assert type(module.calls) is torch.Tensor
+    module = Rebinding()
+    for source in (module, module.forward, lambda x: module(x)):
+        with pytest.raises(irsched.IRError, match=r"assigns to self\.calls"):
+            irsched.lower(source, (torch.ones(1),))
+        assert type(module.calls) is torch.Tensor
+
+
+def test_other_updates_that_a_program_cannot_repeat_are_refused():
+    weight, history = nn.Parameter(torch.ones(1)), []
+    weight.grad = torch.ones(1)
+    optimizer = torch.optim.SGD([weight])
+    for fn, message in [
+        (lambda state: optimizer.step(), r"read \.grad"),
+        (lambda state: setattr(state["x"], "data", state["x"] + 1), r"assign to \.data"),
+        (lambda state: state.update(x=state["x"] + 1), "changes a list or dict"),
+        (lambda state: history.append(state["x"] * 2), r"test_lower\.py:\d+: .* stored outside"),
+    ]:
+        with pytest.raises(irsched.IRError, match=message):
+            irsched.lower(fn, ({"x": torch.ones(1)},))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.vmap(lambda x: x.sin() * 2),
+        torch.func.grad(lambda x: x.sin().sum()),
+        lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)),
+    ],
+)
+def test_transforms_and_branches(fn):
+    check(fn, x := torch.rand(3), compile=lowering(x), then=[(-x,)])
 
 
 def test_an_unregistered_operator_is_named():

@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from irsched.dialects.errors import IRError
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.distributed_calls import TRACEABLE, call_traceably
 from irsched.frontend.importer import LIBRARY
 from irsched.ordering import control_deps
+
+_properties: Any = Tensor
+_UNTRACEABLE = {
+    _properties.grad.__get__: "read .grad: pass the gradient as an argument",
+    _properties.grad.__set__: "set .grad: return the gradient",
+    _properties.data.__set__: "assign to .data: update the tensor in place",
+}
+
+
+def refuse_subclass(tensor: Tensor) -> None:
+    if is_traceable_wrapper_subclass(tensor):
+        raise IRError(f"lower takes no {type(tensor).__name__}: use torch.compile")
 
 
 class _Watcher(TorchFunctionMode):
@@ -34,11 +49,14 @@ class _Watcher(TorchFunctionMode):
         self.locates = locates
         self.stand_ins: dict[int, Tensor] = {}  # by the id of a real tensor
         self.originals: dict[int, Tensor] = {}  # by the id of its stand-in
+        self.made: list[tuple[weakref.ref[Tensor], str]] = []  # with the place of each
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """Tracing may compute with a real tensor, such as a parameter, and overwrite it."""
-        if isinstance(tensor, FakeTensor) or (mode := detect_fake_mode()) is None:
+        traced = isinstance(tensor, FakeTensor) or is_functorch_wrapped_tensor(tensor)
+        if traced or (mode := detect_fake_mode()) is None:
             return tensor
+        refuse_subclass(tensor)
         if id(tensor) not in self.stand_ins:
             with _disable_current_modes():
                 fake = mode.from_tensor(tensor.detach(), static_shapes=True)
@@ -46,6 +64,8 @@ class _Watcher(TorchFunctionMode):
         return self.stand_ins[id(tensor)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the branches of a `cond`
+            return func(*args, **(kwargs or {}))
         frame = inspect.currentframe() if self.locates else None
         while frame and LIBRARY.search(frame.f_code.co_filename):
             frame = frame.f_back
@@ -53,11 +73,30 @@ class _Watcher(TorchFunctionMode):
             fx_traceback.set_stack_trace(
                 [f'File "{frame.f_code.co_filename}", line {frame.f_lineno}']
             )
+        at = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+        if func in _UNTRACEABLE:
+            raise IRError(f"a program cannot {_UNTRACEABLE[func]}, or use torch.compile", at)
         args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs or {}))
         if inspect.isfunction(func) and func in TRACEABLE:
             return call_traceably(func, args, kwargs)
         result = func(*args, **kwargs)
-        return self.originals.get(id(result), result)
+        if id(result) in self.originals:
+            return self.originals[id(result)]
+        self.made += [
+            (weakref.ref(x), at) for x in tree_leaves(result) if isinstance(x, FakeTensor)
+        ]
+        return result
+
+    def refuse_escapes(self) -> None:
+        """A traced tensor that outlives the trace was stored, which no call would repeat."""
+        if any(ref() is not None for ref, _ in self.made):
+            gc.collect()
+        if places := [at for ref, at in self.made if ref() is not None]:
+            raise IRError(
+                "this result is stored outside the function, which a program cannot repeat: "
+                "update a tensor in place, or use torch.compile",
+                places[-1],
+            )
 
 
 class Replay(fx.Interpreter):
@@ -91,16 +130,22 @@ class Replay(fx.Interpreter):
 @contextmanager
 def _state_kept(function: object) -> Iterator[None]:
     """A program cannot rebind a module's attributes, and tracing must not leave fakes in them."""
-    modules = list(function.modules()) if isinstance(function, torch.nn.Module) else []
-    tables: list[dict[str, Any]] = [
-        table for x in modules for table in (x._parameters, x._buffers, vars(x))
-    ]
-    saved = [dict(table) for table in tables]
+    saved: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+
+    def note(module: object, *inputs: object) -> None:
+        if isinstance(module, nn.Module) and id(vars(module)) not in saved:
+            for table in (
+                t for x in module.modules() for t in (x._parameters, x._buffers, vars(x))
+            ):
+                saved.setdefault(id(table), (table, dict(table)))
+
+    note(getattr(function, "__self__", function))
     try:
-        yield
+        with nn.modules.module.register_module_forward_pre_hook(note):
+            yield
     finally:
         rebound = []
-        for table, old in zip(tables, saved, strict=True):
+        for table, old in saved.values():
             names = [k for k, x in table.items() if isinstance(x, Tensor) and x is not old.get(k)]
             for name in names:
                 table.pop(name)
@@ -123,10 +168,11 @@ def trace(function: Callable[..., Any], args: Sequence[Any], owner: object) -> f
         return tree_map_only(Tensor, watcher.stand_in, results)
 
     with torch.no_grad(), fx_traceback.preserve_node_meta(), _state_kept(owner):
-        tracer = make_fx(
+        module: fx.GraphModule = make_fx(
             watched, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True
-        )
-        module: fx.GraphModule = tracer(*args)
+        )(*args)
+    if not isinstance(owner, fx.GraphModule):  # whose interpreter holds on to results
+        watcher.refuse_escapes()
     for node in module.graph.find_nodes(op="get_attr"):
         if (original := watcher.originals.get(id(getattr(module, node.target)))) is not None:
             node.meta["original"] = original
