@@ -151,6 +151,14 @@ class Index(Keyed):
         return tuple(dict.fromkeys([*inner, *self.atoms]))
 
     @cached_property
+    def divisions(self) -> int:
+        """How many it has when written out."""
+        atoms = (atom for monomial, _ in self.terms for atom in monomial)
+        return sum(
+            isinstance(a, FloorDiv | Mod) + sum(x.divisions for x in a.operands) for a in atoms
+        )
+
+    @cached_property
     def lookups(self) -> tuple[Lookup, ...]:
         return tuple(atom for atom in self.nested_atoms if isinstance(atom, Lookup))
 

@@ -43,6 +43,7 @@ from irsched.passes.editor import Editor, GraphPass, add_remarks, is_awaited, re
 from irsched.passes.merging import covers, inlined, joined, patched
 
 MAX_VALUES, MAX_BUFFERS = 400, 48  # beyond these, registers spill
+MAX_DIVISIONS = 64  # in one address, where each shuffle of a chain doubles them
 SLOW_OP = 8  # in plain operations
 CHEAP, AFFORDABLE = 8, 48  # operations that may be repeated any number of times, or a few times
 DUPLICATIONS = 3  # in a row, since inlining one copy can make the next kernel worth copying
@@ -62,6 +63,8 @@ def _work(nest: Nest) -> int:
 def _flaw(nest: Nest) -> str | None:
     if len(nest.values) > MAX_VALUES or len({x.buffer for x in nest.accesses}) > MAX_BUFFERS:
         return "the kernel would be too large"
+    if any(index.divisions > MAX_DIVISIONS for index in nest.indices):
+        return "an address would take too long to compute"
     if nest.multiplies and not is_plain_matmul(nest):
         return "a matmul would no longer stream its operands"
     return f"the kernel would race, as {race.reason}" if (race := find_race([nest])) else None

@@ -76,6 +76,13 @@ def test_a_warm_start_gives_the_same_programs(mode):
     assert found[0] == found[1] and len(found[0]) == 2
 
 
+def test_a_graph_with_effects_starts_warm():
+    for _ in range(2):
+        torch._dynamo.reset()
+        x = (torch.eye(3) + 0.1).requires_grad_()
+        check(lambda x: torch.linalg.inv(x) * 2, x, backward=True)
+
+
 def test_a_backward_graph_is_compiled_when_it_is_needed_and_can_be_retained():
     x = torch.randn(4, requires_grad=True)
 

@@ -300,3 +300,47 @@ def test_cross_entropy_keeps_nothing_as_large_as_its_logits(mode):
             rtol=1e-2,
         )
     assert [program.report.peak_bytes // x.nbytes for program in programs] == [0, 1]
+
+
+@captures_data
+@pytest.mark.parametrize("compile", [compiler(), dynamic])
+def test_each_call_of_a_region_has_its_own_sizes(compile):
+    @torch.compiler.nested_compile_region
+    def positive(x):
+        return x * torch.nonzero(x > 0).shape[0], x[x > 0]
+
+    def fn(x):
+        (a, kept), (b, others) = positive(x), positive(-x)
+        return a, b, torch.cat([kept * 2, others]), positive(x[1:] - 2)[0]
+
+    check(fn, torch.tensor([1.0, 2, 3, -1]), compile=compile, then=[(-torch.arange(4.0),)])
+
+
+def test_vmap_over_single_numbers(mode):
+    check(torch.vmap(lambda x: x.sin() * 2 + 0.5), torch.randn(3, device=mode))
+
+
+@pytest.mark.skipif(not hasattr(torch.Tag, "out"), reason="needs a newer torch")
+def test_a_custom_operator_that_only_writes_its_result():
+    def flipped(x, scale, *, out):
+        return out.copy_(x.flip(0) * scale)
+
+    with torch.library._scoped_library("tagged", "DEF") as library:
+        schema = "flipped(Tensor x, float scale, *, Tensor(a!) out) -> Tensor(a!)"
+        library.define(schema, tags=(torch.Tag.out,))
+        library.impl("flipped", flipped, "CompositeExplicitAutograd")
+        check(
+            lambda x, y: torch.ops.tagged.flipped(x, 2.0, out=y[1]) + 1,
+            *map(torch.randn, (4, (2, 4))),
+        )
+
+
+def test_a_chain_of_shuffles_keeps_its_addresses_short():
+    def fn(x):
+        for _ in range(30):
+            x = (x.view(2, 3, 20).transpose(1, 2).reshape(2, 60) * 1.01).relu()
+        return x
+
+    with compiled_programs() as programs:
+        check(fn, torch.randn(2, 60))
+    assert len(programs[0].ir) < 100_000

@@ -65,6 +65,8 @@ class _Entry:
             added = self.sizes.guards[self.known :]
             if key != self.key or any(x.expr.free_symbols - self.symbols for x in added):
                 raise Uncacheable("it holds only under a guard that cannot be kept")
+            if entry.runtime_metadata.tokens or entry.runtime_metadata.num_backward_tokens:
+                raise Uncacheable("torch would load it without the tokens that order its effects")
             entry.guards_expr = self.sizes.produce_guards_expression(self.integers, guards=added)
             self.store.put(key, entry)
 

@@ -22,7 +22,7 @@ from irsched.dialects.errors import IRError, place
 from irsched.dialects.graph import producer_of
 from irsched.dialects.index import Index
 from irsched.frontend.builder import Ref, Write
-from irsched.frontend.importer import Importer, Operation, handles, name_of
+from irsched.frontend.importer import Importer, Operation, fake_of, handles, name_of
 
 
 def _operators_in(value: Any) -> Iterator[Any]:
@@ -85,7 +85,18 @@ def call_opaque(importer: Importer, op: Operation) -> Any:
 
 @handles("higher_order", "invoke_subgraph")
 def _invoke_subgraph(importer: Importer, op: Operation) -> Any:
-    return importer.inline(op.args[0], op.args[2:])
+    """Its symbols have other values in each call."""
+
+    def sizes(values: Any) -> list[Any]:
+        return [x.layout if isinstance(x, Ref) else x for x in values]
+
+    symbols, (module, _, *inputs) = importer.symbols, op.args
+    outside = dict(symbols.known)
+    symbols.equate(map(fake_of, module.graph.find_nodes(op="placeholder")), sizes(inputs))
+    results = importer.inline(module, inputs)
+    symbols.known = outside
+    symbols.equate(op.fake or (), sizes(results))
+    return results
 
 
 @handles("higher_order", "with_effects")
@@ -144,6 +155,15 @@ def _auto_functionalized(importer: Importer, op: Operation) -> Any:
 def _auto_functionalized_v2(importer: Importer, op: Operation) -> Any:
     if not isinstance(op.args[0], OpOverload):
         return call_opaque(importer, op)
+    names = get_mutable_args(op.args[0])[0]
+    if any(f"_{name}_dtype" in op.kwargs for name in names):  # tagged `out`: it only writes them
+        outs = [importer.builder.empty(importer.symbols.layout(x)) for x in tree_leaves(op.fake)]
+        given = {x.name for x in op.args[0]._schema.arguments}.intersection(op.kwargs)
+        kwargs = {name: x for name, x in op.kwargs.items() if name in given}
+        _call_in_place(
+            importer, replace(op, fake=()), kwargs | dict(zip(names, outs, strict=True)), []
+        )
+        return outs[0] if isinstance(op.fake, Tensor) else outs
     fake_kwargs = dict(op.fake_kwargs)
     fakes = fake_kwargs.pop("_all_bases")
     bases = [

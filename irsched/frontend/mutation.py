@@ -106,6 +106,8 @@ def clone(importer: Importer, op: Operation) -> Ref:
 
 @handles("aten", "_to_copy")
 def _to_copy(importer: Importer, op: Operation) -> Any:
+    if not isinstance(op.args[0], Ref):  # vmap casts Python's numbers
+        return NotImplemented
     same = (op.fake.dtype, op.fake.device) == (op.fake_args[0].dtype, op.fake_args[0].device)
     return clone(importer, op) if same and not op.kwargs.get("pin_memory") else NotImplemented
 
