@@ -15,6 +15,7 @@ from irsched.dialects.errors import IRError
 from irsched.dialects.irs import graphs_in, parse
 from irsched.frontend.arguments import Binding
 from irsched.frontend.fx import import_fx
+from irsched.frontend.hazards import confused_region_in
 from irsched.frontend.importer import Imported
 from irsched.frontend.symbols import Unsupported
 from irsched.frontend.tracing import Replay, refuse_subclass, trace
@@ -69,9 +70,11 @@ def _traced(
     for example in binding.examples:
         refuse_subclass(example)
     module = trace(flat, symbolic or [x.detach() for x in binding.examples], source)
-    for node, name in zip(module.graph.find_nodes(op="placeholder"), binding.names, strict=True):
-        node.meta["name"] = name
+    for node, given in zip(module.graph.find_nodes(op="placeholder"), binding.names, strict=True):
+        node.meta["name"] = given
     try:
+        if hazard := confused_region_in(module):
+            raise Unsupported(hazard)
         imported = import_fx(module, name, functional=False)
     except Unsupported as reason:
         raise IRError(f"cannot lower {name}, because {reason}") from None

@@ -304,16 +304,26 @@ def test_cross_entropy_keeps_nothing_as_large_as_its_logits(mode):
 
 @captures_data
 @pytest.mark.parametrize("compile", [compiler(), dynamic])
-def test_each_call_of_a_region_has_its_own_sizes(compile):
-    @torch.compiler.nested_compile_region
-    def positive(x):
-        return x * torch.nonzero(x > 0).shape[0], x[x > 0]
-
-    def fn(x):
-        (a, kept), (b, others) = positive(x), positive(-x)
-        return a, b, torch.cat([kept * 2, others]), positive(x[1:] - 2)[0]
-
-    check(fn, torch.tensor([1.0, 2, 3, -1]), compile=compile, then=[(-torch.arange(4.0),)])
+def test_regions_that_are_called_twice(compile):
+    plain, scaled, counted, masked = map(
+        torch.compiler.nested_compile_region,
+        [
+            lambda x: x.sin() * x.shape[0],
+            lambda x, factor: x * factor.item(),
+            lambda x: x * torch.nonzero(x > 0).shape[0],
+            lambda x: x[x > 0],
+        ],
+    )
+    x, factors = torch.tensor([1.0, 2, 3, -1], requires_grad=True), map(torch.tensor, (2, 10))
+    check(lambda x: plain(plain(x[x > 0])), x, compile=compile, backward=True)
+    for fn, *args in (
+        (lambda x, a, b: scaled(x, a) + scaled(x, b), x, *factors),
+        (lambda x: counted(x) + counted(-x), x),
+    ):
+        with pytest.warns(UserWarning, match="nested_compile_region twice"):
+            check(fn, *args, compile=compile, backward=True)
+    with pytest.raises(Exception, match="remove that decorator"):
+        compile(lambda x: plain(masked(x)).sum() + plain(masked(-x)).sum())(x)
 
 
 def test_vmap_over_single_numbers(mode):

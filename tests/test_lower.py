@@ -215,6 +215,17 @@ def test_other_updates_that_a_program_cannot_repeat_are_refused():
             irsched.lower(fn, ({"x": torch.ones(1)},))
 
 
+def test_a_module_may_be_called_with_other_weights():
+    def halved(weights, x):
+        x.data += 1
+        return torch.func.functional_call(module, weights, x) / 2
+
+    module, args = nn.Linear(2, 2), ({"weight": torch.randn(2, 2)}, torch.randn(2))
+    with torch.no_grad():
+        check(halved, *args, compile=lowering(*args))
+    assert type(module.weight) is nn.Parameter and "@halved(" in irsched.lower(halved, args).ir
+
+
 @pytest.mark.parametrize(
     "fn",
     [

@@ -8,15 +8,20 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from irsched.dialects.errors import IRError
+
 _guards: Any = torch._C._dynamo.guards
+_SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _NOT_INVERTIBLE = ("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors")
 _ASSIGNMENTS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _ASSIGNING = {getattr(operator, name) for name in _ASSIGNMENTS.split()}
@@ -68,8 +73,40 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     )
 
 
+def _unbacked(nodes: Iterable[fx.Node]) -> set[Any]:
+    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in nodes])
+    return set(free_unbacked_symbols([x for x in values if isinstance(x, _SYMBOLIC)]))
+
+
+def confused_region_in(module: fx.GraphModule) -> str | None:
+    """Torch gives the sizes that a region reads from data one name for all its calls."""
+
+    def graphs(owner: Any) -> list[Any]:
+        return [x for x in owner.modules() if isinstance(x, fx.GraphModule)]
+
+    calls = Counter(
+        getattr(owner, node.args[0].target)
+        for owner in graphs(module)
+        for node in owner.graph.find_nodes(op="call_function", target=invoke_subgraph)
+    )
+    reason = None
+    for region in (region for region, count in calls.items() if count > 1):
+        nodes = [node for part in graphs(region) for node in part.graph.nodes]
+        given = _unbacked(region.graph.find_nodes(op="placeholder"))
+        if _unbacked(region.graph.output_node().all_input_nodes) - given:
+            raise IRError(  # even the graph that Dynamo gives may be wrong
+                "a nested_compile_region that returns a size from data is called twice, and torch "
+                "confuses the calls: remove that decorator"
+            )
+        if _unbacked(nodes) - given or "item" in map(_name, nodes):
+            reason = "it calls a nested_compile_region twice that reads sizes or numbers from data"
+    return reason
+
+
 def hazard_in(module: fx.GraphModule) -> str | None:
     """Says what is wrong with a graph from Dynamo, if anything is."""
+    if reason := confused_region_in(module):
+        return reason
     through: dict[fx.Node, str] = {}  # the views that come by way of such a view
     overwritten: set[int] = set()
     for node in module.graph.nodes:

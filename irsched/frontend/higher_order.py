@@ -22,7 +22,7 @@ from irsched.dialects.errors import IRError, place
 from irsched.dialects.graph import producer_of
 from irsched.dialects.index import Index
 from irsched.frontend.builder import Ref, Write
-from irsched.frontend.importer import Importer, Operation, fake_of, handles, name_of
+from irsched.frontend.importer import Importer, Operation, handles, name_of
 
 
 def _operators_in(value: Any) -> Iterator[Any]:
@@ -85,18 +85,7 @@ def call_opaque(importer: Importer, op: Operation) -> Any:
 
 @handles("higher_order", "invoke_subgraph")
 def _invoke_subgraph(importer: Importer, op: Operation) -> Any:
-    """Its symbols have other values in each call."""
-
-    def sizes(values: Any) -> list[Any]:
-        return [x.layout if isinstance(x, Ref) else x for x in values]
-
-    symbols, (module, _, *inputs) = importer.symbols, op.args
-    outside = dict(symbols.known)
-    symbols.equate(map(fake_of, module.graph.find_nodes(op="placeholder")), sizes(inputs))
-    results = importer.inline(module, inputs)
-    symbols.known = outside
-    symbols.equate(op.fake or (), sizes(results))
-    return results
+    return importer.inline(op.args[0], op.args[2:])
 
 
 @handles("higher_order", "with_effects")

@@ -55,16 +55,6 @@ class Symbols:
             if (size.node.expr.is_Symbol or not plain_only) and self.attempt(size) is None:
                 self.name(prefix, size)
 
-    def equate(self, fakes: Iterable[Any], values: Iterable[Any]) -> None:
-        """From here on, the symbols of each fake stand for those of its layout or index."""
-        for fake, value in zip(fakes, values, strict=False):
-            pairs = [(fake, value)] if isinstance(value, Index) else []
-            if isinstance(fake, Tensor) and isinstance(value, Layout):
-                pairs += zip(fake.shape + fake.stride(), value.shape + value.strides, strict=True)
-            for size, index in pairs:
-                if isinstance(size, SymInt) and size.node.expr.is_Symbol:
-                    self.known[size.node.expr] = index
-
     def attempt(self, value: Any) -> Index | None:
         try:
             return self.index(value)

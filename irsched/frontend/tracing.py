@@ -36,6 +36,10 @@ _UNTRACEABLE = {
 }
 
 
+def _place(x: Tensor) -> object:
+    return x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride(), x.dtype
+
+
 def refuse_subclass(tensor: Tensor) -> None:
     if is_traceable_wrapper_subclass(tensor):
         raise IRError(f"lower takes no {type(tensor).__name__}: use torch.compile")
@@ -74,9 +78,11 @@ class _Watcher(TorchFunctionMode):
                 [f'File "{frame.f_code.co_filename}", line {frame.f_lineno}']
             )
         at = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+        args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs or {}))
+        if func == _properties.data.__set__ and _place(args[0]) == _place(args[1]):
+            return None  # as after `x.data += 1`
         if func in _UNTRACEABLE:
             raise IRError(f"a program cannot {_UNTRACEABLE[func]}, or use torch.compile", at)
-        args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs or {}))
         if inspect.isfunction(func) and func in TRACEABLE:
             return call_traceably(func, args, kwargs)
         result = func(*args, **kwargs)
@@ -93,8 +99,8 @@ class _Watcher(TorchFunctionMode):
             gc.collect()
         if places := [at for ref, at in self.made if ref() is not None]:
             raise IRError(
-                "this result is stored outside the function, which a program cannot repeat: "
-                "update a tensor in place, or use torch.compile",
+                "this result is stored outside the function, which now holds a placeholder for it: "
+                "fill a cache by one eager call first, update state in place, or use torch.compile",
                 places[-1],
             )
 
@@ -130,23 +136,23 @@ class Replay(fx.Interpreter):
 @contextmanager
 def _state_kept(function: object) -> Iterator[None]:
     """A program cannot rebind a module's attributes, and tracing must not leave fakes in them."""
-    saved: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+    saved: dict[int, tuple[dict[str, Any], dict[str, Any], type]] = {}
 
-    def note(module: object, *inputs: object) -> None:
+    def note(module: object, *inputs: object, kind: type = FakeTensor) -> None:
+        """One that is met on the way may hold other tensors for now, as in `functional_call`."""
         if isinstance(module, nn.Module) and id(vars(module)) not in saved:
-            for table in (
-                t for x in module.modules() for t in (x._parameters, x._buffers, vars(x))
-            ):
-                saved.setdefault(id(table), (table, dict(table)))
+            for x in module.modules():
+                for table in (x._parameters, x._buffers, vars(x)):
+                    saved.setdefault(id(table), (table, dict(table), kind))
 
-    note(getattr(function, "__self__", function))
+    note(getattr(function, "__self__", function), kind=Tensor)
     try:
         with nn.modules.module.register_module_forward_pre_hook(note):
             yield
     finally:
         rebound = []
-        for table, old in saved.values():
-            names = [k for k, x in table.items() if isinstance(x, Tensor) and x is not old.get(k)]
+        for table, old, kind in saved.values():
+            names = [k for k, x in table.items() if isinstance(x, kind) and x is not old.get(k)]
             for name in names:
                 table.pop(name)
                 table.update({name: old[name]} if name in old else {})

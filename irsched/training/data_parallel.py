@@ -18,7 +18,12 @@ from torch.utils._pytree import tree_map_only
 
 from irsched.runtime.ranks import default_device
 
-_COMPUTING = (".forward", "._call_impl", ".recompute_fn", "CheckpointFunction.backward")
+_COMPUTING = (
+    ".forward",
+    "._call_impl",
+    ".recompute_fn",
+    ".backward",
+)  # checkpoints use the last two
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ def _computes(frame: Any) -> bool:
     if frame.f_code is InstructionTranslatorBase.run.__code__:  # it stands for a traced frame
         if (frame := frame.f_locals["self"]).nn_module_stack:
             return True
-    return bool(frame.f_code.co_qualname.endswith(_COMPUTING))
+    name: str = frame.f_code.co_qualname
+    return name.endswith(_COMPUTING) and name != "Tensor.backward"
 
 
 def _gathered(use: _Use, module: nn.Module) -> Any:

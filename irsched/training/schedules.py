@@ -11,8 +11,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from irsched.training.disguises import replaced, watched
 
-_PROGRESS = ("last_epoch", "_last_lr", "_step_count")
-
 
 class Schedules:
     """`catch_up` calls `run_due` while nothing stands for the schedulers."""
@@ -47,8 +45,9 @@ class Schedules:
     def standing_for_all(self) -> Iterator[None]:
         with ExitStack() as stack:
             for scheduler, (step, settle) in zip(self.schedulers, self.methods, strict=True):
+                state = [name for name, x in vars(scheduler).items() if not callable(x)]
                 stack.enter_context(replaced(scheduler, step=step))
-                stack.enter_context(watched(scheduler, **dict.fromkeys(_PROGRESS, settle)))
+                stack.enter_context(watched(scheduler, **dict.fromkeys(state, settle)))
             yield
 
     def run_due(self) -> None:
