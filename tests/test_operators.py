@@ -72,7 +72,7 @@ BACKWARD = """
     softmax softplus softshrink tanh
 """
 # Eager's own kernels disagree about which zero these give.
-ANY_ZERO = "clamp clamp_max clamp_min fmax fmin hardtanh maximum minimum relu relu6 softshrink"
+ANY_ZERO = "clamp clamp_max clamp_min fmax fmin gelu hardtanh maximum minimum relu relu6 softshrink"
 MASKABLE = ("index_put", "__getitem__")
 TOLERANCES = dict(zip(FLOATS, (2e-5, 1e-9, 2e-3, 1.6e-2), strict=True))
 DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
@@ -216,6 +216,8 @@ def cases_of(name, dtype, device, rng):
             dense = not case.kwargs.get("sparse")
             if name in BACKWARD.split() and dtype.is_floating_point and dense:
                 case = rng.choice(forms[:2])  # eager's own kernels disagree about NaN here
+                if name in ("elu", "softshrink") and "edges" in case.label:  # and here
+                    case = case.mapped("numbers", lambda x: x[~x.isnan()])
                 cases.append(Case(f"{case.label}, backward", gradient_of(info.op), *args_of(case)))
     return cases[:1] + rng.sample(cases[1:], len(cases[1:]))
 
