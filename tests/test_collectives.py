@@ -207,6 +207,25 @@ def equal_collectives_stay_two_beside_an_eager_rank(rank):
     return False
 
 
+@on_every_rank
+def gradients_pass_collectives_in_place_unchanged(rank):
+    def fn(x, w):
+        dist.all_reduce(y := x @ w)
+        dist.all_reduce((z := y * y)[1], dist.ReduceOp.MAX)
+        dist.all_to_all_single(got := torch.empty_like(z), z)
+        return z.sin() * got
+
+    def after_a_break(x, w):
+        y = x @ w
+        torch._dynamo.graph_break()
+        dist.all_reduce(y)
+        return y.sin()
+
+    args = torch.randn(RANKS, 2), torch.randn(2, 4, requires_grad=True)
+    check(fn, *args, backward=True)
+    check(after_a_break, *args, compile=torch.compile(backend="irsched"), backward=True)
+
+
 def routing(form, seed):
     """`rows[i][j]` go from rank i to rank j, as unevenly as the form allows."""
     chance = torch.Generator("cpu").manual_seed(seed)

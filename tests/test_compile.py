@@ -224,7 +224,18 @@ def write_under_windows(x, windows):
     return row
 
 
-@pytest.mark.parametrize("fn", [add_to_windows, assign_to_expanded, write_under_windows])
+@torch.library.custom_op("slices::double_both", mutates_args=["a", "b"])
+def double_both(a: torch.Tensor, b: torch.Tensor) -> None:
+    a.mul_(2), b.mul_(2)
+
+
+def write_beside_detached(x, windows):
+    double_both(x.data[:1], x[1:])
+
+
+@pytest.mark.parametrize(
+    "fn", [add_to_windows, assign_to_expanded, write_under_windows, write_beside_detached]
+)
 def test_writes_that_functionalization_gets_wrong(fn):
     with pytest.warns(UserWarning, match="irsched leaves a graph to PyTorch, because it writes"):
         check(fn, x := torch.randn(8), x.unfold(0, 2, 1))
@@ -354,3 +365,22 @@ def test_a_chain_of_shuffles_keeps_its_addresses_short():
     with compiled_programs() as programs:
         check(fn, torch.randn(2, 60))
     assert len(programs[0].ir) < 100_000
+
+
+@torch.library.custom_op("slices::add_to", mutates_args=["x"])
+def add_to(x: torch.Tensor, y: torch.Tensor) -> None:
+    x.add_(y)
+
+
+@pytest.mark.parametrize("compile", [compiler(), dynamic])
+@pytest.mark.parametrize("part", [lambda x: x[:, 2:4], lambda x: x[1:3], lambda x: x[1:, 1:]])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_custom_operator_overwrites_a_slice_of_a_slice(part, scaled, compile):
+    def fn(x, y):
+        early = part(x)
+        add_to(part(x.mul_(2) if scaled else x), y)
+        add_to(early, y)
+
+    for x in (torch.randn(5, 11)[:, 1:-2], torch.randn(3, 5, 8)[1]):
+        torch._dynamo.reset()
+        check(fn, x, torch.randn(()), compile=compile)

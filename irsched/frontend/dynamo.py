@@ -19,6 +19,7 @@ from irsched.frontend.decompositions import decompositions
 from irsched.frontend.fx import import_fx
 from irsched.frontend.hazards import hazard_in
 from irsched.frontend.partition import partition
+from irsched.frontend.repairs import hide_collectives_from_autograd, overwritten_views_located
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
 from irsched.passes.pipeline import collector_paused
@@ -112,6 +113,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     settings, names = Options.of(options or {}, mode), _user_names(module)
+    hide_collectives_from_autograd(module)
     if reason := hazard_in(module):
         _warn(reason)
         return module.forward
@@ -121,6 +123,7 @@ def backend(
         progress("compiling"),
         # Or checkpointed dropout on a GPU would draw from generators of its own, unlike eager.
         torch._functorch.config.patch(graphsafe_rng_functionalization=False),
+        overwritten_views_located(),
         cached_tracing(module, example_inputs, settings) as cached,
     ):
         compiled = aot_autograd(

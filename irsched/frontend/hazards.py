@@ -23,6 +23,7 @@ from irsched.dialects.errors import IRError
 _guards: Any = torch._C._dynamo.guards
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _NOT_INVERTIBLE = ("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors")
+_DETACHING = ("detach", "_get_data_attr")
 _ASSIGNMENTS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _ASSIGNING = {getattr(operator, name) for name in _ASSIGNMENTS.split()}
 
@@ -40,6 +41,13 @@ def _storages(node: fx.Node) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in _tensors(node)}
 
 
+def _schema(node: fx.Node) -> Any:
+    target = node.target
+    if isinstance(target, torch._ops.OpOverloadPacket) and "default" in target.overloads():
+        target = target.default
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
 def _written(node: fx.Node) -> Iterator[fx.Node]:
     name, target = _name(node), node.target
     found: list[Any] = [node.kwargs.get("out")]
@@ -49,10 +57,8 @@ def _written(node: fx.Node) -> Iterator[fx.Node]:
         or any(target is x for x in _ASSIGNING)
     ):
         found += node.args[:1]
-    if isinstance(target, torch._ops.OpOverloadPacket) and "default" in target.overloads():
-        target = target.default
-    if isinstance(target, torch._ops.OpOverload):
-        for n, argument in enumerate(target._schema.arguments):
+    if schema := _schema(node):
+        for n, argument in enumerate(schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 found += [*node.args[n : n + 1], node.kwargs.get(argument.name)]
     return (x for x in tree_leaves(found) if isinstance(x, fx.Node))
@@ -108,18 +114,25 @@ def hazard_in(module: fx.GraphModule) -> str | None:
     if reason := confused_region_in(module):
         return reason
     through: dict[fx.Node, str] = {}  # the views that come by way of such a view
+    detached: dict[fx.Node, fx.Node] = {}  # each view that has another base, and that base
     overwritten: set[int] = set()
     for node in module.graph.nodes:
         if node.op not in ("call_function", "call_method"):
             continue
+        bases: dict[int, fx.Node | None] = {}
         for target in _written(node):
+            base, storages = detached.get(target), _storages(target)
+            if _schema(node) and any(bases.setdefault(x, base) is not base for x in storages):
+                return "it writes to a tensor and to what was detached from it in one call"
             if target in through:
                 return f"it writes through {through[target]}"
-            overwritten |= _storages(target)
+            overwritten |= storages
         for source in node.all_input_nodes:
             view = _name(node) if _name(node) in _NOT_INVERTIBLE else through.get(source)
-            if view and _storages(source) & _storages(node):
-                through[node] = view
+            base = node if _name(node) in _DETACHING else detached.get(source)
+            if (view or base) and _storages(source) & _storages(node):
+                through |= {node: view} if view else {}
+                detached |= {node: base} if base else {}
     inputs = module.graph.find_nodes(op="placeholder")
     for node in inputs if overwritten else ():
         if _storages(node) & overwritten and any(map(_overlaps_itself, _tensors(node))):

@@ -1,0 +1,67 @@
+"""Corrects what torch's tracing would silently make differ from eager."""
+
+from __future__ import annotations
+
+import re
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+from torch import Tensor, fx
+from torch._functorch._aot_autograd.functional_utils import from_fun
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_map_only
+
+_IN_PLACE_COLLECTIVE = re.compile(r'_functional_collectives\.py", line \d+, in \w+_inplace\b')
+auto_functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
+_traced_slice = auto_functionalize.try_use_slice
+_traced_views = auto_functionalize.write_view_information_to_args
+
+
+def hide_collectives_from_autograd(module: fx.GraphModule) -> None:
+    """In eager a gradient passes `dist.all_reduce(x)` unchanged. Dynamo would reduce that too."""
+    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+        copies = [
+            copy
+            for copy in part.graph.find_nodes(op="call_method", target="copy_")
+            if _IN_PLACE_COLLECTIVE.search(copy.stack_trace or "")
+            if getattr(copy.meta.get("example_value"), "requires_grad", False)
+        ]
+        for copy in copies:
+            copy.replace_all_uses_with(copy.all_input_nodes[0])
+            with part.graph.inserting_before(copy):
+                copy.args = tuple(part.graph.call_method("detach", (x,)) for x in copy.args)
+        if copies:
+            part.recompile()
+
+
+def _slice_of(base: Tensor, view: Tensor) -> Any:
+    """Torch counts its start from the start of the storage, but takes it from the base."""
+    if (found := _traced_slice(base, view)) is None:
+        return None
+    dim, shift = found[0], view.storage_offset() - base.storage_offset()
+    start = shift // view.stride(dim)
+    exact = statically_known_true(shift == start * view.stride(dim))
+    return (dim, start, start + view.shape[dim]) if exact else None
+
+
+def _describe_views(names: list[str], types: Any, kwargs: dict[str, Any], indices: Any) -> None:
+    """A write may give a base other strides, which only the value inside its wrapper shows."""
+    given, bases = {name: kwargs[name] for name in names}, dict[int, Any]()
+
+    def current(wrapper: Tensor) -> Any:
+        value, base = from_fun(wrapper), auto_functionalize.get_base(wrapper)
+        bases[id(value)] = base if base is None else from_fun(base)
+        return value
+
+    kwargs.update(tree_map_only(Tensor, current, given))
+    patches: Any = {"get_base": lambda value: bases[id(value)], "try_use_slice": _slice_of}
+    with mock.patch.multiple(auto_functionalize, **patches):
+        _traced_views(names, types, kwargs, indices)
+    kwargs.update(given)
+
+
+def overwritten_views_located() -> AbstractContextManager[object]:
+    """Torch misplaces a view that a custom operator overwrites, if its base is a slice itself."""
+    return mock.patch.object(auto_functionalize, _traced_views.__name__, _describe_views)
