@@ -384,3 +384,22 @@ def test_a_custom_operator_overwrites_a_slice_of_a_slice(part, scaled, compile):
     for x in (torch.randn(5, 11)[:, 1:-2], torch.randn(3, 5, 8)[1]):
         torch._dynamo.reset()
         check(fn, x, torch.randn(()), compile=compile)
+
+
+WRITES = {
+    "add": lambda x: x.add_(1),
+    "scatter": lambda x: x.scatter_add_(2, x.long() % 4, x.clone()),
+    "through a transpose": lambda x: x.mT.tril_(),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("grad", [False, True])
+def test_after_a_write_reshape_copies_just_where_eager_does(write, grad):
+    def fn(x):
+        WRITES[write](x := x * 2 if grad else x)
+        parts = x[1:].contiguous(), x.transpose(0, 1).reshape(-1), x[1:].flatten(1)
+        return [part.add_(1) * 2 for part in parts], x * 3, parts[0]
+
+    for x in (torch.randn(4, 8, 4).transpose(0, 1), torch.randn(4, 8, 7)[..., :4]):
+        check(fn, x.detach().requires_grad_(grad), backward=grad)

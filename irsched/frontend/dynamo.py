@@ -19,7 +19,11 @@ from irsched.frontend.decompositions import decompositions
 from irsched.frontend.fx import import_fx
 from irsched.frontend.hazards import hazard_in
 from irsched.frontend.partition import partition
-from irsched.frontend.repairs import hide_collectives_from_autograd, overwritten_views_located
+from irsched.frontend.repairs import (
+    hide_collectives_from_autograd,
+    keep_strides_through_writes,
+    overwritten_views_located,
+)
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
 from irsched.passes.pipeline import collector_paused
@@ -117,6 +121,7 @@ def backend(
     if reason := hazard_in(module):
         _warn(reason)
         return module.forward
+    keep_strides_through_writes(module)
     if any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):
         start_triton()
     with (

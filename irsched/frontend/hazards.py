@@ -7,9 +7,8 @@ elements or skips some. And it lays a gradient out like its result, even if that
 from __future__ import annotations
 
 import math
-import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,49 +18,19 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._pytree import tree_leaves
 
 from irsched.dialects.errors import IRError
+from irsched.frontend.dynamo_nodes import (
+    called,
+    graphs_in,
+    schema_of,
+    storages_of,
+    tensors_of,
+    written_by,
+)
 
 _guards: Any = torch._C._dynamo.guards
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _NOT_INVERTIBLE = ("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors")
 _DETACHING = ("detach", "_get_data_attr")
-_ASSIGNMENTS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
-_ASSIGNING = {getattr(operator, name) for name in _ASSIGNMENTS.split()}
-
-
-def _name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
-def _tensors(node: fx.Node) -> list[Tensor]:
-    values = tree_leaves(node.meta.get("example_value"))
-    return [x for x in values if isinstance(x, Tensor) and torch._C._has_storage(x)]
-
-
-def _storages(node: fx.Node) -> set[int]:
-    return {tensor.untyped_storage()._cdata for tensor in _tensors(node)}
-
-
-def _schema(node: fx.Node) -> Any:
-    target = node.target
-    if isinstance(target, torch._ops.OpOverloadPacket) and "default" in target.overloads():
-        target = target.default
-    return target._schema if isinstance(target, torch._ops.OpOverload) else None
-
-
-def _written(node: fx.Node) -> Iterator[fx.Node]:
-    name, target = _name(node), node.target
-    found: list[Any] = [node.kwargs.get("out")]
-    if (
-        (name.endswith("_") and not name.endswith("__"))
-        or node.kwargs.get("inplace")
-        or any(target is x for x in _ASSIGNING)
-    ):
-        found += node.args[:1]
-    if schema := _schema(node):
-        for n, argument in enumerate(schema.arguments):
-            if argument.alias_info and argument.alias_info.is_write:
-                found += [*node.args[n : n + 1], node.kwargs.get(argument.name)]
-    return (x for x in tree_leaves(found) if isinstance(x, fx.Node))
 
 
 def _slides(tensor: Tensor) -> bool:
@@ -86,25 +55,21 @@ def _unbacked(nodes: Iterable[fx.Node]) -> set[Any]:
 
 def confused_region_in(module: fx.GraphModule) -> str | None:
     """Torch gives the sizes that a region reads from data one name for all its calls."""
-
-    def graphs(owner: Any) -> list[Any]:
-        return [x for x in owner.modules() if isinstance(x, fx.GraphModule)]
-
     calls = Counter(
         getattr(owner, node.args[0].target)
-        for owner in graphs(module)
+        for owner in graphs_in(module)
         for node in owner.graph.find_nodes(op="call_function", target=invoke_subgraph)
     )
     reason = None
     for region in (region for region, count in calls.items() if count > 1):
-        nodes = [node for part in graphs(region) for node in part.graph.nodes]
+        nodes = [node for part in graphs_in(region) for node in part.graph.nodes]
         given = _unbacked(region.graph.find_nodes(op="placeholder"))
         if _unbacked(region.graph.output_node().all_input_nodes) - given:
             raise IRError(  # even the graph that Dynamo gives may be wrong
                 "a nested_compile_region that returns a size from data is called twice, and torch "
                 "confuses the calls: remove that decorator"
             )
-        if _unbacked(nodes) - given or "item" in map(_name, nodes):
+        if _unbacked(nodes) - given or "item" in map(called, nodes):
             reason = "it calls a nested_compile_region twice that reads sizes or numbers from data"
     return reason
 
@@ -120,30 +85,30 @@ def hazard_in(module: fx.GraphModule) -> str | None:
         if node.op not in ("call_function", "call_method"):
             continue
         bases: dict[int, fx.Node | None] = {}
-        for target in _written(node):
-            base, storages = detached.get(target), _storages(target)
-            if _schema(node) and any(bases.setdefault(x, base) is not base for x in storages):
+        for target in written_by(node):
+            base, storages = detached.get(target), storages_of(target)
+            if schema_of(node) and any(bases.setdefault(x, base) is not base for x in storages):
                 return "it writes to a tensor and to what was detached from it in one call"
             if target in through:
                 return f"it writes through {through[target]}"
             overwritten |= storages
         for source in node.all_input_nodes:
-            view = _name(node) if _name(node) in _NOT_INVERTIBLE else through.get(source)
-            base = node if _name(node) in _DETACHING else detached.get(source)
-            if (view or base) and _storages(source) & _storages(node):
+            view = called(node) if called(node) in _NOT_INVERTIBLE else through.get(source)
+            base = node if called(node) in _DETACHING else detached.get(source)
+            if (view or base) and storages_of(source) & storages_of(node):
                 through |= {node: view} if view else {}
                 detached |= {node: base} if base else {}
     inputs = module.graph.find_nodes(op="placeholder")
     for node in inputs if overwritten else ():
-        if _storages(node) & overwritten and any(map(_overlaps_itself, _tensors(node))):
+        if storages_of(node) & overwritten and any(map(_overlaps_itself, tensors_of(node))):
             return "it writes to an input whose elements overlap"
     results = module.graph.output_node().all_input_nodes
-    if any(x.requires_grad and _slides(x) for node in results for x in _tensors(node)):
+    if any(x.requires_grad and _slides(x) for node in results for x in tensors_of(node)):
         return "it returns a differentiable view whose elements overlap"
     # Such a view would be rebuilt on the wrong base, which can crash.
-    returned = set().union(*map(_storages, results))
+    returned = set().union(*map(storages_of, results))
     for storage in returned & overwritten:
-        sharing = [x for node in inputs if storage in _storages(node) for x in _tensors(node)]
+        sharing = [x for node in inputs if storage in storages_of(node) for x in tensors_of(node)]
         if len(sharing) > 1 and _guards.compute_overlapping_tensors(sharing, symbolic=True):
             return "it writes to inputs that overlap, and returns a view of them"
     return None

@@ -8,11 +8,17 @@ from importlib import import_module
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd.functional_utils import from_fun
+from torch._prims_common import is_contiguous_or_false
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map_only
 
+from irsched.frontend.dynamo_nodes import called, graphs_in, schema_of, storages_of, written_by
+
+_BY_STRIDES = "contiguous reshape reshape_as flatten ravel view view_as as_strided"
 _IN_PLACE_COLLECTIVE = re.compile(r'_functional_collectives\.py", line \d+, in \w+_inplace\b')
 auto_functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
 _traced_slice = auto_functionalize.try_use_slice
@@ -21,7 +27,7 @@ _traced_views = auto_functionalize.write_view_information_to_args
 
 def hide_collectives_from_autograd(module: fx.GraphModule) -> None:
     """In eager a gradient passes `dist.all_reduce(x)` unchanged. Dynamo would reduce that too."""
-    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+    for part in graphs_in(module):
         copies = [
             copy
             for copy in part.graph.find_nodes(op="call_method", target="copy_")
@@ -33,6 +39,41 @@ def hide_collectives_from_autograd(module: fx.GraphModule) -> None:
             with part.graph.inserting_before(copy):
                 copy.args = tuple(part.graph.call_method("detach", (x,)) for x in copy.args)
         if copies:
+            part.recompile()
+
+
+def _writes_elements(node: fx.Node) -> bool:
+    """With a result whose strides may differ from its target's, unlike a copy's."""
+    if not (name := called(node)).endswith("_"):
+        return schema_of(node) is None or schema_of(node).name.startswith("aten::")
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, x) for x in packet.overloads()] if packet else []
+    reshapes = any(torch.Tag.inplace_view in x.tags for x in overloads)
+    return bool(overloads) and not reshapes and name not in ("copy_", "requires_grad_")
+
+
+def keep_strides_through_writes(module: fx.GraphModule) -> None:
+    """Traced, a write gives its target the strides of a new tensor, so that a later `reshape` may
+    be a view where eager copies, or the reverse. A write through a slice keeps them.
+    """
+    for part in graphs_in(module):
+        sensitive: set[int] = set()
+        count = len(part.graph.nodes)
+        for node in reversed(list(part.graph.nodes)):
+            if node.op not in ("call_function", "call_method"):
+                continue
+            for target in dict.fromkeys(written_by(node)) if sensitive else ():
+                value: Any = target.meta.get("example_value")
+                strided = type(value) is FakeTensor and storages_of(target) & sensitive
+                if strided and not is_contiguous_or_false(value) and _writes_elements(node):
+                    if node.meta.get("example_value") is value:
+                        node.replace_all_uses_with(target)
+                    with part.graph.inserting_before(node):
+                        whole = part.graph.call_function(torch.ops.aten.slice.Tensor, (target,))
+                    node.replace_input_with(target, whole)
+            if called(node) in _BY_STRIDES.split():
+                sensitive.update(*map(storages_of, node.all_input_nodes[:1]))
+        if len(part.graph.nodes) > count:
             part.recompile()
 
 

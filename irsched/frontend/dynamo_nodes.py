@@ -1,0 +1,54 @@
+"""Questions about the nodes of a graph from Dynamo, whose examples behave as in eager."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
+
+_ASSIGNMENTS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_ASSIGNING = {getattr(operator, name) for name in _ASSIGNMENTS.split()}
+
+
+def graphs_in(module: fx.GraphModule) -> list[Any]:
+    return [x for x in module.modules() if isinstance(x, fx.GraphModule)]
+
+
+def called(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    values = tree_leaves(node.meta.get("example_value"))
+    return [x for x in values if isinstance(x, Tensor) and torch._C._has_storage(x)]
+
+
+def storages_of(node: fx.Node) -> set[int]:
+    return {tensor.untyped_storage()._cdata for tensor in tensors_of(node)}
+
+
+def schema_of(node: fx.Node) -> Any:
+    target = node.target
+    if isinstance(target, torch._ops.OpOverloadPacket) and "default" in target.overloads():
+        target = target.default
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def written_by(node: fx.Node) -> Iterator[fx.Node]:
+    name, target = called(node), node.target
+    found: list[Any] = [node.kwargs.get("out")]
+    if (
+        (name.endswith("_") and not name.endswith("__"))
+        or node.kwargs.get("inplace")
+        or any(target is x for x in _ASSIGNING)
+    ):
+        found += node.args[:1]
+    if schema := schema_of(node):
+        for n, argument in enumerate(schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                found += [*node.args[n : n + 1], node.kwargs.get(argument.name)]
+    return (x for x in tree_leaves(found) if isinstance(x, fx.Node))
