@@ -229,12 +229,23 @@ def double_both(a: torch.Tensor, b: torch.Tensor) -> None:
     a.mul_(2), b.mul_(2)
 
 
+def write_into_gaps(x, windows):
+    x[::2].as_strided((2,), (1,)).add_(1)
+
+
 def write_beside_detached(x, windows):
     double_both(x.data[:1], x[1:])
 
 
 @pytest.mark.parametrize(
-    "fn", [add_to_windows, assign_to_expanded, write_under_windows, write_beside_detached]
+    "fn",
+    [
+        add_to_windows,
+        assign_to_expanded,
+        write_under_windows,
+        write_into_gaps,
+        write_beside_detached,
+    ],
 )
 def test_writes_that_functionalization_gets_wrong(fn):
     with pytest.warns(UserWarning, match="irsched leaves a graph to PyTorch, because it writes"):
@@ -397,9 +408,10 @@ WRITES = {
 @pytest.mark.parametrize("grad", [False, True])
 def test_after_a_write_reshape_copies_just_where_eager_does(write, grad):
     def fn(x):
-        WRITES[write](x := x * 2 if grad else x)
+        early = (x := x * 2 if grad else x).transpose(0, 1).flatten()
+        WRITES[write](x)
         parts = x[1:].contiguous(), x.transpose(0, 1).reshape(-1), x[1:].flatten(1)
-        return [part.add_(1) * 2 for part in parts], x * 3, parts[0]
+        return [part.add_(1) * 2 for part in parts], x * 3, parts[0], early + 1
 
     for x in (torch.randn(4, 8, 4).transpose(0, 1), torch.randn(4, 8, 7)[..., :4]):
         check(fn, x.detach().requires_grad_(grad), backward=grad)

@@ -117,6 +117,14 @@ def test_producers_write_into_a_cat_of_many_pieces(mode):
     assert (report.copies, report.kernels, report.peak_bytes) == (0, 0, 30 * 96 * 4)
 
 
+def test_a_transposed_cache_is_updated_in_place(mode):
+    def fn(x, at, rows):
+        x.T.index_copy_(1, at, rows.T)
+
+    report = only_program(fn, *arguments(mode)).report
+    assert (report.copies, report.peak_bytes) == (0, 0)
+
+
 def test_gradients_accumulate_in_place_under_compiled_autograd(mode):
     w = torch.randn(8, 8, device=mode, requires_grad=True)
     with compiled_programs() as programs:

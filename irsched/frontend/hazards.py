@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
@@ -46,6 +47,12 @@ def _overlaps_itself(tensor: Tensor) -> bool:
         statically_known_true(stride == 0) and statically_known_true(size > 1)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
+
+
+def _cannot_be_undone(view: fx.Node, source: fx.Node) -> bool:
+    if called(view) == "as_strided":  # which may reach into the gaps
+        return not all(map(is_non_overlapping_and_dense_or_false, tensors_of(source)))
+    return called(view) in _NOT_INVERTIBLE
 
 
 def _unbacked(nodes: Iterable[fx.Node]) -> set[Any]:
@@ -93,7 +100,7 @@ def hazard_in(module: fx.GraphModule) -> str | None:
                 return f"it writes through {through[target]}"
             overwritten |= storages
         for source in node.all_input_nodes:
-            view = called(node) if called(node) in _NOT_INVERTIBLE else through.get(source)
+            view = called(node) if _cannot_be_undone(node, source) else through.get(source)
             base = node if called(node) in _DETACHING else detached.get(source)
             if (view or base) and storages_of(source) & storages_of(node):
                 through |= {node: view} if view else {}

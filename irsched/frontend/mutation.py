@@ -173,6 +173,8 @@ def _scatter_view(importer: Importer, op: Operation) -> Any:
     part = _part(op.target._opname, whole, source.layout.shape, op.bound())
     if part is None or whole.repeats:
         return NotImplemented
+    if part.same_elements(whole):
+        return importer.builder.clone(source, whole)
     result = importer.builder.clone(op.args[0], whole)
     if part.numel != ZERO:
         importer.builder.copy(result.seen_as(part), source)

@@ -11,14 +11,13 @@ from unittest import mock
 import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd.functional_utils import from_fun
-from torch._prims_common import is_contiguous_or_false
+from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map_only
 
-from irsched.frontend.dynamo_nodes import called, graphs_in, schema_of, storages_of, written_by
+from irsched.frontend.dynamo_nodes import called, graphs_in, schema_of, written_by
 
-_BY_STRIDES = "contiguous reshape reshape_as flatten ravel view view_as as_strided"
 _IN_PLACE_COLLECTIVE = re.compile(r'_functional_collectives\.py", line \d+, in \w+_inplace\b')
 auto_functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
 _traced_slice = auto_functionalize.try_use_slice
@@ -42,37 +41,37 @@ def hide_collectives_from_autograd(module: fx.GraphModule) -> None:
             part.recompile()
 
 
-def _writes_elements(node: fx.Node) -> bool:
-    """With a result whose strides may differ from its target's, unlike a copy's."""
-    if not (name := called(node)).endswith("_"):
-        return schema_of(node) is None or schema_of(node).name.startswith("aten::")
+def _loses_strides(node: fx.Node, target: Any) -> bool:
+    if type(target) is not FakeTensor or is_contiguous_or_false(target):
+        return False
+    name, schema = called(node), schema_of(node)
+    if schema and not schema.name.startswith("aten::"):
+        return False
+    dense = is_non_overlapping_and_dense_or_false(target)
+    if not name.endswith("_"):  # as `+=`, an assignment and `inplace=True`
+        return not dense
     packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, x) for x in packet.overloads()] if packet else []
-    reshapes = any(torch.Tag.inplace_view in x.tags for x in overloads)
-    return bool(overloads) and not reshapes and name not in ("copy_", "requires_grad_")
+    tags = {tag for x in packet.overloads() for tag in getattr(packet, x).tags} if packet else ()
+    if not packet or torch.Tag.inplace_view in tags or name in ("copy_", "requires_grad_"):
+        return False
+    return not (dense and torch.Tag.pointwise in tags) or name == "masked_fill_"
 
 
 def keep_strides_through_writes(module: fx.GraphModule) -> None:
-    """Traced, a write gives its target the strides of a new tensor, so that a later `reshape` may
-    be a view where eager copies, or the reverse. A write through a slice keeps them.
+    """Traced, a write gives its target the strides of a new tensor, so that a `reshape` may be a
+    view where eager copies, or the reverse. A write through a slice keeps them.
     """
     for part in graphs_in(module):
-        sensitive: set[int] = set()
+        nodes = [x for x in part.graph.nodes if x.op in ("call_function", "call_method")]
         count = len(part.graph.nodes)
-        for node in reversed(list(part.graph.nodes)):
-            if node.op not in ("call_function", "call_method"):
-                continue
-            for target in dict.fromkeys(written_by(node)) if sensitive else ():
-                value: Any = target.meta.get("example_value")
-                strided = type(value) is FakeTensor and storages_of(target) & sensitive
-                if strided and not is_contiguous_or_false(value) and _writes_elements(node):
+        for node in nodes:
+            for target in dict.fromkeys(written_by(node)):
+                if _loses_strides(node, value := target.meta.get("example_value")):
                     if node.meta.get("example_value") is value:
                         node.replace_all_uses_with(target)
                     with part.graph.inserting_before(node):
                         whole = part.graph.call_function(torch.ops.aten.slice.Tensor, (target,))
                     node.replace_input_with(target, whole)
-            if called(node) in _BY_STRIDES.split():
-                sensitive.update(*map(storages_of, node.all_input_nodes[:1]))
         if len(part.graph.nodes) > count:
             part.recompile()
 
