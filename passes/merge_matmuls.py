@@ -197,6 +197,6 @@ class MergeMatmuls(CostedPass):
                 if len(terms := _terms(first)) > 1:
                     _Merger(editor, gpu, "k").merge_sum(terms)
             for letter in "nm":
-                for group in list(_siblings(editor, letter)):
+                for group in [x for x in _siblings(editor, letter) if len(x) > 1]:
                     fresh = filter(None, (_matmul(x.call) for x in group))  # after earlier merges
                     _Merger(editor, gpu, letter).merge_best(list(fresh))

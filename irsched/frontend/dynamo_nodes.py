@@ -14,7 +14,7 @@ _ASSIGNMENTS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixo
 _ASSIGNING = {getattr(operator, name) for name in _ASSIGNMENTS.split()}
 
 
-def graphs_in(module: fx.GraphModule) -> list[Any]:
+def modules_in(module: fx.GraphModule) -> list[Any]:
     return [x for x in module.modules() if isinstance(x, fx.GraphModule)]
 
 

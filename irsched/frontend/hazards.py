@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from irsched.dialects.errors import IRError
 from irsched.frontend.dynamo_nodes import (
     called,
-    graphs_in,
+    modules_in,
     schema_of,
     storages_of,
     tensors_of,
@@ -49,6 +49,10 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     )
 
 
+def _share_memory(a: fx.Node, b: fx.Node) -> bool:
+    return not storages_of(a).isdisjoint(storages_of(b))
+
+
 def _cannot_be_undone(view: fx.Node, source: fx.Node) -> bool:
     if called(view) == "as_strided":  # which may reach into the gaps
         return not all(map(is_non_overlapping_and_dense_or_false, tensors_of(source)))
@@ -64,12 +68,12 @@ def confused_region_in(module: fx.GraphModule) -> str | None:
     """Torch gives the sizes that a region reads from data one name for all its calls."""
     calls = Counter(
         getattr(owner, node.args[0].target)
-        for owner in graphs_in(module)
+        for owner in modules_in(module)
         for node in owner.graph.find_nodes(op="call_function", target=invoke_subgraph)
     )
     reason = None
     for region in (region for region, count in calls.items() if count > 1):
-        nodes = [node for part in graphs_in(region) for node in part.graph.nodes]
+        nodes = [node for part in modules_in(region) for node in part.graph.nodes]
         given = _unbacked(region.graph.find_nodes(op="placeholder"))
         if _unbacked(region.graph.output_node().all_input_nodes) - given:
             raise IRError(  # even the graph that Dynamo gives may be wrong
@@ -102,9 +106,10 @@ def hazard_in(module: fx.GraphModule) -> str | None:
         for source in node.all_input_nodes:
             view = called(node) if _cannot_be_undone(node, source) else through.get(source)
             base = node if called(node) in _DETACHING else detached.get(source)
-            if (view or base) and storages_of(source) & storages_of(node):
-                through |= {node: view} if view else {}
-                detached |= {node: base} if base else {}
+            if view and _share_memory(source, node):
+                through[node] = view
+            if base and _share_memory(source, node):
+                detached[node] = base
     inputs = module.graph.find_nodes(op="placeholder")
     for node in inputs if overwritten else ():
         if storages_of(node) & overwritten and any(map(_overlaps_itself, tensors_of(node))):

@@ -22,14 +22,13 @@ from irsched.dialects.errors import IRError, place
 from irsched.dialects.graph import producer_of
 from irsched.dialects.index import Index
 from irsched.frontend.builder import Ref, Write
+from irsched.frontend.dynamo_nodes import modules_in
 from irsched.frontend.importer import Importer, Operation, handles, name_of
 
 
 def _operators_in(value: Any) -> Iterator[Any]:
     if isinstance(value, fx.GraphModule):
-        for module in value.modules():
-            if isinstance(module, fx.GraphModule):
-                yield from (node.target for node in module.graph.nodes)
+        yield from (node.target for module in modules_in(value) for node in module.graph.nodes)
     elif isinstance(value, OpOverload):
         yield value
 
@@ -140,25 +139,29 @@ def _auto_functionalized(importer: Importer, op: Operation) -> Any:
     return _call_in_place(importer, op, kwargs, [kwargs[name] for name in names])
 
 
+def _call_with_outs(importer: Importer, op: Operation, names: list[str]) -> Any:
+    """An operator that is tagged `out` only writes those arguments, so they start empty."""
+    outs = [importer.builder.empty(importer.symbols.layout(x)) for x in tree_leaves(op.fake)]
+    own = {x.name for x in op.args[0]._schema.arguments}
+    kwargs = {name: x for name, x in op.kwargs.items() if name in own}
+    kwargs |= zip(names, outs, strict=True)
+    _call_in_place(importer, replace(op, fake=()), kwargs, [])
+    return outs[0] if isinstance(op.fake, Tensor) else outs
+
+
 @handles("higher_order", "auto_functionalized_v2")
 def _auto_functionalized_v2(importer: Importer, op: Operation) -> Any:
     if not isinstance(op.args[0], OpOverload):
         return call_opaque(importer, op)
-    names = get_mutable_args(op.args[0])[0]
-    if any(f"_{name}_dtype" in op.kwargs for name in names):  # tagged `out`: it only writes them
-        outs = [importer.builder.empty(importer.symbols.layout(x)) for x in tree_leaves(op.fake)]
-        given = {x.name for x in op.args[0]._schema.arguments}.intersection(op.kwargs)
-        kwargs = {name: x for name, x in op.kwargs.items() if name in given}
-        _call_in_place(
-            importer, replace(op, fake=()), kwargs | dict(zip(names, outs, strict=True)), []
-        )
-        return outs[0] if isinstance(op.fake, Tensor) else outs
+    names, types = get_mutable_args(op.args[0])
+    if any(f"_{name}_dtype" in op.kwargs for name in names):
+        return _call_with_outs(importer, op, names)
     fake_kwargs = dict(op.fake_kwargs)
     fakes = fake_kwargs.pop("_all_bases")
     bases = [
         _own_copy(importer, *pair) for pair in zip(op.kwargs["_all_bases"], fakes, strict=True)
     ]
-    views = read_view_information_from_args(*get_mutable_args(op.args[0]), fake_kwargs, fakes)
+    views = read_view_information_from_args(names, types, fake_kwargs, fakes)
 
     def regenerated(info: Any) -> Ref | None:
         base = info and bases[info.base_index]

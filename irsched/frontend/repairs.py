@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map_only
 
-from irsched.frontend.dynamo_nodes import called, graphs_in, schema_of, written_by
+from irsched.frontend.dynamo_nodes import called, modules_in, schema_of, written_by
 
 _IN_PLACE_COLLECTIVE = re.compile(r'_functional_collectives\.py", line \d+, in \w+_inplace\b')
 auto_functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
@@ -26,7 +26,7 @@ _traced_views = auto_functionalize.write_view_information_to_args
 
 def hide_collectives_from_autograd(module: fx.GraphModule) -> None:
     """In eager a gradient passes `dist.all_reduce(x)` unchanged. Dynamo would reduce that too."""
-    for part in graphs_in(module):
+    for part in modules_in(module):
         copies = [
             copy
             for copy in part.graph.find_nodes(op="call_method", target="copy_")
@@ -51,8 +51,10 @@ def _loses_strides(node: fx.Node, target: Any) -> bool:
     if not name.endswith("_"):  # as `+=`, an assignment and `inplace=True`
         return not dense
     packet: Any = getattr(torch.ops.aten, name, None)
-    tags = {tag for x in packet.overloads() for tag in getattr(packet, x).tags} if packet else ()
-    if not packet or torch.Tag.inplace_view in tags or name in ("copy_", "requires_grad_"):
+    if not packet or name in ("copy_", "requires_grad_"):
+        return False
+    tags = {tag for x in packet.overloads() for tag in getattr(packet, x).tags}
+    if torch.Tag.inplace_view in tags:
         return False
     return not (dense and torch.Tag.pointwise in tags) or name == "masked_fill_"
 
@@ -61,7 +63,7 @@ def keep_strides_through_writes(module: fx.GraphModule) -> None:
     """Traced, a write gives its target the strides of a new tensor, so that a `reshape` may be a
     view where eager copies, or the reverse. A write through a slice keeps them.
     """
-    for part in graphs_in(module):
+    for part in modules_in(module):
         nodes = [x for x in part.graph.nodes if x.op in ("call_function", "call_method")]
         count = len(part.graph.nodes)
         for node in nodes:

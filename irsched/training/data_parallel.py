@@ -18,12 +18,8 @@ from torch.utils._pytree import tree_map_only
 
 from irsched.runtime.ranks import default_device
 
-_COMPUTING = (
-    ".forward",
-    "._call_impl",
-    ".recompute_fn",
-    ".backward",
-)  # checkpoints use the last two
+# Checkpoints recompute under the last two.
+_COMPUTING = (".forward", "._call_impl", ".recompute_fn", ".backward")
 
 
 @dataclass(frozen=True)

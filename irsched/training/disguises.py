@@ -39,6 +39,10 @@ def _announcing(kind: type, *names: str) -> type:
     return type(kind.__name__, (kind,), {name: _announced(name) for name in names})
 
 
+def is_watched(owner: object, name: str) -> bool:
+    return f"before_{name}" in vars(owner)
+
+
 @contextmanager
 def watched(owner: Any, **notices: Callable[[], None]) -> Iterator[None]:
     """Calls each function before the attribute of its name is read or written."""

@@ -18,9 +18,8 @@ class Schedules:
     def __init__(self, schedulers: list[LRScheduler], catch_up: Callable[[], None]) -> None:
         self.due: list[tuple[int, Any, Any]] = []
         self.schedulers, self.catch_up = schedulers, catch_up
-        self.methods = [
-            (self.deferring(n), self.settler(x.optimizer)) for n, x in enumerate(schedulers)
-        ]
+        self.settlers = [self.settler(x.optimizer) for x in schedulers]
+        self.steps = [self.deferring(n) for n in range(len(schedulers))]
 
     def settler(self, optimizer: Optimizer) -> Callable[[], None]:
         own = tuple(n for n, x in enumerate(self.schedulers) if x.optimizer is optimizer)
@@ -32,7 +31,7 @@ class Schedules:
         return settle
 
     def deferring(self, number: int) -> Callable[..., None]:
-        settle = self.settler(self.schedulers[number].optimizer)
+        settle = self.settlers[number]
 
         def step(*args: Any, **kwargs: Any) -> None:
             self.due.append((number, args, kwargs))
@@ -44,7 +43,9 @@ class Schedules:
     @contextmanager
     def standing_for_all(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for scheduler, (step, settle) in zip(self.schedulers, self.methods, strict=True):
+            for scheduler, step, settle in zip(
+                self.schedulers, self.steps, self.settlers, strict=True
+            ):
                 state = [name for name, x in vars(scheduler).items() if not callable(x)]
                 stack.enter_context(replaced(scheduler, step=step))
                 stack.enter_context(watched(scheduler, **dict.fromkeys(state, settle)))

@@ -20,6 +20,8 @@ from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables import torch as dynamo_torch
 from torch._dynamo.variables.builder import VariableBuilder
 
+from irsched.training.disguises import is_watched
+
 _leaves_of, _wrap = TensorVariable._collect_backward_inputs, VariableBuilder._wrap
 
 
@@ -77,7 +79,7 @@ def second_derivatives() -> Iterator[list[bool]]:
 
 def _wrap_optimizers_plainly(builder: VariableBuilder, value: Any) -> Any:
     """Dynamo changes the settings of an optimizer that it recognises, and loses its gradients."""
-    plain = isinstance(value, torch.optim.Optimizer) and "before_param_groups" in vars(value)
+    plain = isinstance(value, torch.optim.Optimizer) and is_watched(value, "param_groups")
     return builder.wrap_user_defined(value) if plain else _wrap(builder, value)
 
 
