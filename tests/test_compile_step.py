@@ -239,6 +239,24 @@ def test_the_step_may_handle_its_optimizer(name):
     assert got == want and weights == pytest.approx(wanted)
 
 
+def test_numbers_may_be_formatted(capsys):
+    def printed(compile):
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = SGD([weight], 0.25)
+
+        @compile
+        def step(n):
+            loss = weight.square().sum()
+            print(f"step {n:03d} ({n}): {loss.item():.3f}")
+            finish(loss, optimizer)
+
+        for n in range(5):
+            step(n)
+        return capsys.readouterr().out
+
+    assert printed(irsched.compile_step) == printed(lambda fn: fn)
+
+
 def test_a_step_that_is_dropped_frees_its_weights():
     def trained():
         model = nn.Linear(2, 2)

@@ -15,14 +15,20 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis, unimplemented
 from torch._dynamo.source import CallMethodItemSource
-from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
-from torch._dynamo.variables import TensorVariable
+from torch._dynamo.symbolic_convert import (
+    InstructionTranslator,
+    InstructionTranslatorBase,
+    TensorifyState,
+)
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, TensorVariable
 from torch._dynamo.variables import torch as dynamo_torch
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.tensor import SymNodeVariable
 
 from irsched.training.disguises import is_watched
 
 _leaves_of, _wrap = TensorVariable._collect_backward_inputs, VariableBuilder._wrap
+_format = InstructionTranslatorBase._format_value
 
 
 def is_hooked(x: object) -> bool:
@@ -81,6 +87,15 @@ def _wrap_optimizers_plainly(builder: VariableBuilder, value: Any) -> Any:
     """Dynamo changes the settings of an optimizer that it recognises, and loses its gradients."""
     plain = isinstance(value, torch.optim.Optimizer) and is_watched(value, "param_groups")
     return builder.wrap_user_defined(value) if plain else _wrap(builder, value)
+
+
+def _format_numbers_later(translator: Any, spec: Any, conversion: int) -> None:
+    """Dynamo would trace again for each value of `f"{x}"`, and crash on `f"{x:.3f}"`."""
+    if isinstance(translator.stack[-1], SymNodeVariable) and not conversion & 3:
+        template = ConstantVariable.create(f"{{:{spec.as_python_constant()}}}")
+        translator.call_function(BuiltinVariable(str.format), [template, translator.pop()], {})
+    else:
+        _format(translator, spec, conversion)
 
 
 @dataclass(eq=False)
@@ -142,6 +157,7 @@ class Tracer:
             torch._dynamo.config.patch(trace_autograd_ops=True),
             mock.patch.object(TensorVariable, "_collect_backward_inputs", leaves),
             mock.patch.object(VariableBuilder, "_wrap", _wrap_optimizers_plainly),
+            mock.patch.object(InstructionTranslatorBase, "_format_value", _format_numbers_later),
             _dtensor_leaves_allowed(),
         ):
             return self.run(*args, **kwargs)
