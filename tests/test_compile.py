@@ -252,6 +252,17 @@ def test_writes_that_functionalization_gets_wrong(fn):
         check(fn, x := torch.randn(8), x.unfold(0, 2, 1))
 
 
+def test_a_foreach_write_to_a_view_keeps_its_gradient():
+    def fn(x, scale):
+        y = x * 2
+        torch._foreach_mul_([y[0], y[2]], [scale, scale * 3])
+        return y
+
+    inputs = torch.randn(3, 2, requires_grad=True), torch.randn(2, requires_grad=True)
+    with pytest.warns(UserWarning, match="it writes to a differentiable view with _foreach_mul_"):
+        check(fn, *inputs, backward=True)
+
+
 def test_reading_through_expand_is_compiled(mode):
     def fn(cache, x):
         cache[1] = x

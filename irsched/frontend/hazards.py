@@ -49,6 +49,10 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     )
 
 
+def _views_a_differentiable_result(tensor: Tensor) -> bool:
+    return tensor._base is not None and tensor._base.grad_fn is not None
+
+
 def _share_memory(a: fx.Node, b: fx.Node) -> bool:
     return not storages_of(a).isdisjoint(storages_of(b))
 
@@ -102,6 +106,9 @@ def hazard_in(module: fx.GraphModule) -> str | None:
                 return "it writes to a tensor and to what was detached from it in one call"
             if target in through:
                 return f"it writes through {through[target]}"
+            if called(node).startswith("_foreach"):  # whose gradient would be skipped
+                if any(map(_views_a_differentiable_result, tensors_of(target))):
+                    return f"it writes to a differentiable view with {called(node)}"
             overwritten |= storages
         for source in node.all_input_nodes:
             view = called(node) if _cannot_be_undone(node, source) else through.get(source)
