@@ -233,6 +233,10 @@ def write_into_gaps(x, windows):
     x[::2].as_strided((2,), (1,)).add_(1)
 
 
+def write_through_strides_of_a_view(x, windows):
+    x[2:].as_strided((2,), (3,)).add_(1)
+
+
 def write_beside_detached(x, windows):
     double_both(x.data[:1], x[1:])
 
@@ -244,6 +248,7 @@ def write_beside_detached(x, windows):
         assign_to_expanded,
         write_under_windows,
         write_into_gaps,
+        write_through_strides_of_a_view,
         write_beside_detached,
     ],
 )
@@ -261,6 +266,15 @@ def test_a_foreach_write_to_a_view_keeps_its_gradient():
     inputs = torch.randn(3, 2, requires_grad=True), torch.randn(2, requires_grad=True)
     with pytest.warns(UserWarning, match="it writes to a differentiable view with _foreach_mul_"):
         check(fn, *inputs, backward=True)
+
+
+def test_views_of_a_tensor_that_was_detached_keep_a_later_gradient():
+    def fn(x):
+        state = (x * 2).detach().add_(x.sin())
+        return state, state[None]
+
+    with pytest.warns(UserWarning, match="a detached tensor that a write has made differentiable"):
+        check(fn, torch.randn(3, requires_grad=True), backward=True)
 
 
 def test_reading_through_expand_is_compiled(mode):

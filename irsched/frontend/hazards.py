@@ -58,8 +58,9 @@ def _share_memory(a: fx.Node, b: fx.Node) -> bool:
 
 
 def _cannot_be_undone(view: fx.Node, source: fx.Node) -> bool:
-    if called(view) == "as_strided":  # which may reach into the gaps
-        return not all(map(is_non_overlapping_and_dense_or_false, tensors_of(source)))
+    if called(view) == "as_strided":  # which may reach into the gaps, or out of another view
+        of_view = source.op != "placeholder" and any(x._is_view() for x in tensors_of(source))
+        return of_view or not all(map(is_non_overlapping_and_dense_or_false, tensors_of(source)))
     return called(view) in _NOT_INVERTIBLE
 
 
@@ -124,6 +125,9 @@ def hazard_in(module: fx.GraphModule) -> str | None:
     results = module.graph.output_node().all_input_nodes
     if any(x.requires_grad and _slides(x) for node in results for x in tensors_of(node)):
         return "it returns a differentiable view whose elements overlap"
+    for node in results:
+        if node in detached and any(map(_views_a_differentiable_result, tensors_of(node))):
+            return "it returns a view of a detached tensor that a write has made differentiable"
     # Such a view would be rebuilt on the wrong base, which can crash.
     returned = set().union(*map(storages_of, results))
     for storage in returned & overwritten:
