@@ -43,7 +43,7 @@ def _lower(expansion: Expansion, threads: int) -> None:
     require(mod(size, group) == mod(x.layout.offset, group) == ZERO)
 
     draw = CallOp.of(
-        [ceildiv(size, threads * WORDS), Device(None)],
+        [ceildiv(size, threads * WORDS), Device(None), group // WORDS],
         target="irsched.philox_state",
         returns=TensorType(Layout.contiguous(I64, [2])),
         after=call.after,

@@ -7,15 +7,21 @@ from torch import Tensor
 
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 _LOW = 0xFFFFFFFF
+_RESERVES_WHOLE_TURNS = torch.__version__ >= "2.16"  # older dropout drew more than it reserved
 
 
-def philox_state(draws: int, device: torch.device) -> Tensor:
-    """The seed and the first counter for `draws` rounds of each thread, which it reserves."""
+def philox_state(draws: int, device: torch.device, at_once: int = 1) -> Tensor:
+    """The seed and the first counter for `draws` rounds of each thread, which it reserves.
+
+    A thread takes `at_once` rounds at a time.
+    """
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         # The generator shows its state to no one else then, so it draws a state for us.
         return torch.randint(2**62, (2,), device=device)
     generator = torch.cuda.default_generators[device.index]
     seed, offset = generator.initial_seed(), generator.get_offset()
+    if _RESERVES_WHOLE_TURNS:
+        draws += -draws % at_once
     generator.set_offset(offset + 4 * draws)
     signed = seed - (seed >> 63 << 64)
     return torch.tensor([signed, offset // 4], device="cpu").to(device, non_blocking=True)
