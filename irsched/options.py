@@ -76,6 +76,8 @@ class Options:
             **self.link_settings(),
             "extra_memory_bytes": None if extra is None else int(extra),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
+            # That newer backend starts a coalesced collective's members one by one.
+            "coalesces": not hasattr(torch._C._distributed_c10d, "ProcessGroupNCCL2"),
         }
         name = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else ""
         defaults["gpu"] = next((gpu for gpu in GPUS if gpu in name), EstimateCosts.gpu)

@@ -1,8 +1,8 @@
 """Merges independent collectives of one kind, so that they pay the link's latency once.
 
-A bucket is one coalesced transfer, which needs no copies. Small members are also packed into one
-buffer, where their producers can write it and their consumers read it. Buckets depend only on the
-link, the sizes of collectives and which of them need which: not on how long compute takes.
+Members are packed into one buffer, where their producers can write it and their consumers read it.
+A backend that makes one transfer of several buffers takes them where they lie. Buckets depend only
+on the link, the sizes of collectives and which of them need which: not on how long compute takes.
 """
 
 from __future__ import annotations
@@ -11,12 +11,20 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from xdsl.ir import SSAValue
 
 from irsched.dialects.arguments import Mut
-from irsched.dialects.collectives import AllReduceOp, AllToAllOp, BroadcastOp, Collective, WaitOp
+from irsched.dialects.collectives import (
+    AllGatherOp,
+    AllReduceOp,
+    AllToAllOp,
+    BroadcastOp,
+    Collective,
+    ReduceScatterOp,
+    WaitOp,
+)
 from irsched.dialects.graph import GraphOp, Storages, is_lent, is_returned
 from irsched.dialects.index import Index
 from irsched.dialects.layout import Layout
@@ -41,15 +49,18 @@ from irsched.passes.lower_copies import LowerCopies
 
 MAX_MEMBERS = 128
 MAX_PACKED_BYTES = 16 << 20  # NCCL moves a larger member as fast by itself
+COPIED_BYTES_PER_NS = 512  # of latency: copying a member must cost far less than it saves
 ALIGNMENT = 128  # bytes
 MIN_PACKED = 3
 
+type Plan = list[list[int]]  # for each bucket in turn, the places of its members in the chain
 
-def _can_join(graph: GraphOp, start: Collective) -> bool:
-    if isinstance(start, BroadcastOp) or not is_free(start) or not transferred(graph, start):
-        return False
-    small = transferred(graph, start) <= MAX_PACKED_BYTES
-    return start.COALESCES or (small and has_equal_parts(start))
+
+def _can_pack(graph: GraphOp, start: Collective, model: CostModel) -> bool:
+    most = MAX_PACKED_BYTES
+    if isinstance(start, AllGatherOp | ReduceScatterOp):  # no matmul can use their parts in place
+        most = min(most, model.transfer(start, 0) * COPIED_BYTES_PER_NS)
+    return len(start.written) == 1 and has_equal_parts(start) and transferred(graph, start) <= most
 
 
 def _limit(graph: GraphOp, members: Sequence[Collective], model: CostModel) -> int:
@@ -59,14 +70,15 @@ def _limit(graph: GraphOp, members: Sequence[Collective], model: CostModel) -> i
     return math.ceil(total / max(1, buckets))
 
 
-def _plan(graph: GraphOp, chain: list[Collective], model: CostModel, most: int) -> list[list[int]]:
-    """The places of each bucket's members. It stands at its first, so none may need a later one."""
+def _plan(
+    graph: GraphOp, chain: list[Collective], joining: set[Collective], model: CostModel, most: int
+) -> Plan:
+    """A bucket is filled from the place of its first member, so none may need a later one."""
     kinds: dict[object, list[Collective]] = defaultdict(list)
     for start in chain:
-        if _can_join(graph, start):
+        if start in joining:
             kinds[kind_of(start)].append(start)
     limits = {x: min(most, _limit(graph, members, model)) for x, members in kinds.items()}
-    joining = {start for members in kinds.values() for start in members}
     plan, filling, sizes = list[list[int]](), dict[object, list[int]](), dict[object, int]()
     for n, (start, needed) in enumerate(zip(chain, needs(graph, chain), strict=True)):
         kind, size = kind_of(start), transferred(graph, start)
@@ -85,6 +97,23 @@ def _plan(graph: GraphOp, chain: list[Collective], model: CostModel, most: int) 
             filling[kind], sizes[kind] = bucket, 0
         bucket.append(n)
         sizes[kind] += size
+    return _with_reductions_last(graph, chain, plan)
+
+
+def _with_reductions_last(graph: GraphOp, chain: list[Collective], plan: Plan) -> Plan:
+    """A bucket of gradients would hold up all behind it until its last member has been computed."""
+    needed, plan = cache(partial(needs, graph, chain)), plan[:]
+
+    def best_place(bucket: list[int]) -> int:
+        return bucket[-1] if "op" in chain[bucket[0]].settings else bucket[0]
+
+    for at in reversed(range(len(plan))):
+        first = (bucket := plan[at])[0]
+        while at + 1 < len(plan) and best_place(plan[at + 1]) < best_place(bucket):
+            if any(needed(kind_of(chain[first]))[n] >= first for n in plan[at + 1]):
+                break
+            plan[at : at + 2] = plan[at + 1], bucket
+            at += 1
     return plan
 
 
@@ -110,8 +139,9 @@ class _Pack:
 
 
 class _Merger:
-    def __init__(self, editor: Editor) -> None:
+    def __init__(self, editor: Editor, coalesces: bool) -> None:
         self.editor, self.graph, self.storages = editor, editor.graph, Storages()
+        self.coalesces = coalesces
         self.copies: list[MutateOp] = []
 
     def is_private(self, value: SSAValue) -> bool:
@@ -119,7 +149,7 @@ class _Merger:
 
     def packed(self, members: Sequence[Collective]) -> list[Collective]:
         """Most members decide, so that a rank that treats one result differently agrees."""
-        if isinstance(members[0], AllToAllOp):
+        if not (self.coalesces and members[0].COALESCES):
             return list(members)
         small: list[Collective] = [
             x
@@ -146,13 +176,18 @@ class _Merger:
         loose = [x for x in members if x not in packed]
         written, read = [v for x in loose for v in x.written], [v for x in loose for v in x.read]
         if packed:
-            parts = first.settings["ranks"] if first.READS else 1
-            source = _Pack(graph, [x.values[-1] for x in packed], parts)
+            sent, received = (
+                first.settings["ranks"] if isinstance(first, AllToAllOp | kind) else 1
+                for kind in (ReduceScatterOp, AllGatherOp)
+            )
+            source = target = _Pack(graph, [x.values[-1] for x in packed], sent)
             for n, member in enumerate(packed):
                 own = graph.view(version_of(member.values[-1]), source.own(n, member.values[-1]))
                 source.version = self.copy(graph.view(source.version, source.slot(n)), own, member)
-            written.append(graph.empty(source.layout, "bucket") if first.READS else source.version)
-            read += [source.version] * first.READS
+            if first.READS:
+                target = _Pack(graph, [x.values[0] for x in packed], received)
+                read.append(source.version)
+            written.append(target.version)
         start = in_place_of(first, [*map(Mut, written), *read])
         wait = WaitOp.of([start.future], location=first.finisher.location)
         start.set_label("bucket")
@@ -172,9 +207,9 @@ class _Merger:
                 if self.is_private(out)
                 else version_of(out)
             )
-            slot = graph.view(wait.results[-2], source.slot(n))
+            slot = graph.view(wait.results[-2], target.slot(n))
             result.replace_all_uses_with(
-                self.copy(graph.view(home, source.own(n, out)), slot, member.finisher)
+                self.copy(graph.view(home, target.own(n, out)), slot, member.finisher)
             )
         for member in members:
             editor.remove(member.finisher, [wait.token])
@@ -184,8 +219,8 @@ class _Merger:
         return start, [members.index(member) for member in packed]
 
 
-def _bucket(plan: list[list[int]], graph: GraphOp) -> object:
-    chain, merger = chain_of(graph), _Merger(editor := Editor(graph))
+def _bucket(plan: Plan, coalesces: bool, graph: GraphOp) -> object:
+    chain, merger = chain_of(graph), _Merger(editor := Editor(graph), coalesces)
     merged = [merger.merge([chain[n] for n in x]) if x[1:] else (chain[x[0]], []) for x in plan]
     rethread(graph, [start for start, _ in merged], editor.steps())
     if merger.copies:
@@ -199,13 +234,20 @@ class Bucket(ChainPass):
     """Merge small collectives that do not depend on each other."""
 
     name = "bucket"
+    coalesces: bool = False  # whether the backend makes one transfer of several buffers
 
     def rewrite(self, graph: GraphOp, chain: list[Collective]) -> None:
         model, most = self.model(), 1 << 62
+        joining = {
+            start
+            for start in chain
+            if is_free(start) and transferred(graph, start) and not isinstance(start, BroadcastOp)
+            if (self.coalesces and start.COALESCES) or _can_pack(graph, start, model)
+        }
         while True:
-            plan = _plan(graph, chain, model, most)
+            plan = _plan(graph, chain, joining, model, most)
             merged = [bucket for bucket in plan if len(bucket) > 1]
             saved = sum(model.transfer(chain[n], 0) for bucket in merged for n in bucket[1:])
-            if saved < AGREEMENT_NS or self.attempt(graph, partial(_bucket, plan)):
+            if saved < AGREEMENT_NS or self.attempt(graph, partial(_bucket, plan, self.coalesces)):
                 return
             most = max(sum(transferred(graph, chain[n]) for n in x) for x in merged) // 8

@@ -75,9 +75,12 @@ def prerequisites(dependencies: Dependencies, step: Step) -> list[Step]:
     ]
 
 
-def needs(graph: GraphOp, chain: Sequence[Collective]) -> list[int]:
-    """For each collective, the place of the last one that it needs for more than the order."""
-    places: dict[Step, int] = {start: n for n, start in enumerate(chain)}
+def needs(graph: GraphOp, chain: Sequence[Collective], kind: object = None) -> list[int]:
+    """For each collective, the place of the last one that it needs for more than the order.
+
+    With `kind`, only those of that kind count.
+    """
+    places: dict[Step, int] = {x: n for n, x in enumerate(chain) if kind in (None, kind_of(x))}
     dependencies, last = Dependencies(graph), dict[Step, int]()
     for step in graph.steps:
         earlier = prerequisites(dependencies, step)

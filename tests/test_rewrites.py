@@ -99,8 +99,12 @@ def results_and_updates_in_place_need_no_copies(rank):
         return [all_reduce(y + 1) for y in ys]
 
     xs, ys = ([torch.randn(n) for n in (3, 1, 9)] for _ in range(2))
-    (program,) = compiled(fn, xs, ys, link=FAR)
+    (program,) = compiled(fn, xs, ys, link=FAR, passes="default{coalesces=true}")
     assert (program.report.collectives, program.report.copies) == (2, 0)
+    (program,) = compiled(fn, xs, ys, link=FAR, passes="default{coalesces=false}")
+    assert program.report.collectives == 2 and not re.search(
+        r"all_reduce\(mut %\w+, mut", program.ir
+    )
 
 
 @on_every_rank
@@ -110,8 +114,27 @@ def each_kind_and_dtype_has_its_own_bucket(rank):
         return [kind(x * n).cos() for x in xs for n, kind in enumerate(kinds, 2)], exchange(xs[0])
 
     xs = [torch.randn(RANKS * n, 3) for n in (1, 5, 2)]
-    (program,) = compiled(fn, xs, link=FAR)
-    assert program.report.collectives == 5
+    for coalesces in ("true", "false"):
+        (program,) = compiled(fn, xs, link=FAR, passes=f"default{{coalesces={coalesces}}}")
+        assert program.report.collectives == 5
+
+
+@on_every_rank
+def a_bucket_of_small_gradients_holds_up_no_large_one(rank):
+    def fn(x, ws):
+        grads = []
+        for w in ws:
+            x = (x @ w).tanh()
+            grads += scatter(x.sum(0)), scatter(x.t() @ x)
+        return grads
+
+    args = torch.randn(3, 512), [weight(512, 512).detach() for _ in range(3)]
+    passes = "lower-to-kernels,bucket{coalesces=false}"
+    (program,) = compiled(
+        fn, *args, link=FAR | {"latency_us": 30, "bus_gb_per_s": 1}, passes=passes
+    )
+    buckets = ["bucket" in x for x in re.findall(r"irs.reduce_scatter\(mut (%\w+)", program.ir)]
+    assert buckets == [False, False, True, False]
 
 
 @on_every_rank

@@ -1,4 +1,5 @@
-// RUN: irsched-opt %s -p 'lower-to-kernels,bucket{latency_us=100 bus_gb_per_s=100}' | filecheck %s
+// RUN: irsched-opt %s -p 'lower-to-kernels,bucket{latency_us=100 bus_gb_per_s=100 coalesces}' | filecheck %s
+// RUN: irsched-opt %s -p 'lower-to-kernels,bucket{latency_us=100 bus_gb_per_s=100}' | filecheck %s --check-prefix PACK
 // RUN: irsched-opt %s -p 'lower-to-kernels,bucket{latency_us=1 bus_gb_per_s=100}' | filecheck %s --check-prefix NEAR
 
 // Three sums become one. Their producers write the bucket and their consumer reads it.
@@ -27,12 +28,16 @@ irs.graph @packed(%x: f32[5]) {
 }
 
 // The caller's tensors are coalesced where they lie. Another reduction has no place among them,
-// and neither has a sum of what one of them gives.
+// and neither has a sum of what one of them gives. A bucket of sums stands at its last member.
 // CHECK-LABEL: @coalesced(
-// CHECK: irs.all_reduce(mut %a, mut %c, group = "0", ranks = 2, op = "sum")
 // CHECK: irs.all_reduce(mut %b, group = "0", ranks = 2, op = "max")
+// CHECK: irs.all_reduce(mut %a, mut %c, group = "0", ranks = 2, op = "sum")
 // CHECK: irs.all_reduce(mut %a_1, group = "0", ranks = 2, op = "sum")
 // NEAR-LABEL: @coalesced(
+// For a backend that would send them one by one, they are copied together.
+// PACK-LABEL: @coalesced(
+// PACK: irs.all_reduce(mut %b, group = "0", ranks = 2, op = "max")
+// PACK: irs.all_reduce(mut %bucket{{[_0-9]*}}, group = "0", ranks = 2, op = "sum")
 irs.graph @coalesced(mut %a: f32[5], mut %b: f32[6], mut %c: f32[7]) {
   %fa, %fa.t = irs.all_reduce(mut %a, group = "0", ranks = 2, op = "sum")
   %sa, %sa.t = irs.wait(%fa)
