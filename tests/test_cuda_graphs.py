@@ -65,16 +65,57 @@ def test_capture_from_outside():
     assert (x.tolist(), y.tolist()) == ([3] * 8, [6] * 8)
 
 
+def assigned_by_mask(x):
+    y = x * 2
+    y[torch.arange(8, device="cuda") % 2 == 0] = x[0]
+    return y
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fn", [assigned_by_mask, torch.matrix_exp, lambda x: x * torch.rand(())])
+def test_what_needs_the_host_runs_without_replay(fn):
+    x = torch.randn(8, 8, device="cuda")
+    with counting_replays() as replay:
+        check(lambda x: fn(x), x, then=[(x,)] * 3, compile=replaying)
+    assert not replay.call_count
+
+
+@pytest.mark.gpu
+def test_a_scheduled_training_step_is_replayed():
+    def trained(compile):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(8, 8).cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        @compile
+        def step(x):
+            model(x).square().mean().backward()
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
+
+        for _ in range(6):
+            step(torch.randn(4, 8, device="cuda"))
+        return model.state_dict()
+
+    with counting_replays() as replay:
+        got = trained(lambda fn: irsched.compile_step(fn, cuda_graphs=True))
+    torch.testing.assert_close(got, trained(lambda fn: fn), atol=1e-4, rtol=1e-4)
+    assert replay.call_count == 4
+
+
 def all_reduce_inside(name, device):
     def fn(x):
-        dist.all_reduce(x.cos_())
+        dist.all_reduce(x.cos_(), group=group)
         return x + 1
 
+    group = dist.new_group()
     torch.manual_seed(dist.get_rank())
     x = torch.randn(64, device=device)
     with counting_replays() as replay:
         check(fn, x, then=[(x,)] * 3, compile=replaying)
     assert replay.call_count == 3
+    replay.reset_mock()  # which refers to the recording
+    dist.destroy_process_group(group)  # NCCL hangs here while a recording lives
 
 
 @pytest.mark.parametrize("mode", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
@@ -89,6 +130,7 @@ def test_collectives_are_replayed(name, mode, request):
         (lambda x: x.sin_().sum(), True),
         (lambda x: x * x.sum().item(), False),
         (lambda x: x.nonzero(), False),
+        (lambda x: (torch.rand(4, device="meta"), x + 1)[1], False),
         (lambda x: x.expand(1 << 26, 4) + 1, False),
     ],
 )

@@ -44,7 +44,7 @@ def _options(kind: type, overlap: bool, op: str | None = None, root: int | None 
 
 
 def finish(work: Any) -> None:
-    """For a collective with `overlap=False`. NCCL runs it on the current stream, with no work."""
+    """For a collective with `overlap=False`. NCCL runs it on the current stream."""
     if work is not None:
         work.wait()
 

@@ -6,18 +6,78 @@ a fixed place instead, and results are copied out, so a later call never overwri
 
 from __future__ import annotations
 
+import atexit
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from irsched.passes.pipeline import collector_paused
 from irsched.runtime.interface import Interface, Run
 from irsched.runtime.tensors import view, view_as
 
 MAX_STAGED_BYTES = 4 << 20  # of one input; a larger one that moves gets another recording
 MAX_RECORDINGS = 32
+MAX_WAITING_CALLS = 8  # a first call may wait for the device only to tune or to fill a cache
+
+
+@cache
+def _recording_stream(device: int) -> torch.cuda.Stream:
+    """Torch's own is on whichever device recorded first."""
+    return torch.cuda.Stream(device)
+
+
+def _watched(run: Run, args: list[Any]) -> tuple[list[Any], bool]:
+    """Its results, and whether an operator made the host wait for the device."""
+    results: list[Any] = []
+
+    def relayed(number: float) -> float:
+        results.extend(run(args))
+        return number
+
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode(before or "warn")
+        caught.clear()  # of the notice that this is a prototype
+        try:
+            # Torch's C++ warnings reach Python only inside a binding that relays them, as here.
+            torch.empty((), device="cpu").apply_(relayed)
+        finally:
+            torch._C._cuda_set_sync_debug_mode(before)
+    waits = [x for x in caught if "synchronizing CUDA operation" in str(x.message)]
+    for x in caught:
+        if before or x not in waits:
+            warnings.warn_explicit(x.message, x.category, x.filename, x.lineno)
+    return results, bool(waits)
+
+
+@cache
+def _communicating() -> WeakSet[Replayer]:
+    """NCCL does not shut down while a recording has its collectives, so these let go first."""
+    replayers = WeakSet[Replayer]()
+
+    def release(name: str | None = None) -> None:
+        for replayer in replayers:
+            if name is None or name in replayer.groups:
+                replayer.recordings, replayer.pool = {}, None
+
+    def releasing(end: Callable[[Any], None]) -> Callable[[Any], None]:
+        def method(group: Any) -> None:
+            release(dist.distributed_c10d._world.pg_names.get(group))
+            end(group)
+
+        return method
+
+    for name in ("shutdown", "abort"):  # torch has no hook for this
+        setattr(dist.ProcessGroup, name, releasing(getattr(dist.ProcessGroup, name)))
+    atexit.register(release)
+    return replayers
 
 
 def _viewer(model: Tensor, base: Tensor) -> Callable[[Tensor], Tensor]:
@@ -52,19 +112,21 @@ class Replayer:
         self.addresses: dict[int, int] = {}
         self.recordings: dict[object, _Recording] = {}
         self.warm: set[object] = set()
+        self.waiting_calls = 0
         self.pool: Any = None
+        self.groups = [name for name, _ in interface.groups]
+        if self.groups:
+            _communicating().add(self)
 
     def __call__(self, args: list[Any]) -> list[Any]:
         if torch.cuda.is_current_stream_capturing():
             return self.run(args)
         if (recording := self.recordings.get(key := self.key(args))) is None:
             self.notice_moves(args)
-            # The first call with these sizes compiles and connects, which cannot be recorded.
-            warm = key[0] in self.warm
-            if len(self.warm) < MAX_RECORDINGS:
-                self.warm.add(key[0])
             if (recording := self.recordings.get(key := self.key(args))) is None:
-                if not warm or len(self.recordings) >= MAX_RECORDINGS:
+                if key[0] not in self.warm:
+                    return self.rehearse(key[0], args)
+                if len(self.recordings) >= MAX_RECORDINGS:
                     return self.run(args)
                 recording = self.recordings[key] = self.record(args)
         for n, buffer in recording.staged.items():
@@ -94,13 +156,26 @@ class Replayer:
             ):
                 self.staged.add(n)
 
+    def rehearse(self, sizes: object, args: list[Any]) -> list[Any]:
+        """Compiling and connecting cannot be recorded, nor can an operator that waits."""
+        if len(self.warm) >= MAX_RECORDINGS or self.waiting_calls >= MAX_WAITING_CALLS:
+            return self.run(args)
+        results, waits = _watched(self.run, args)
+        self.waiting_calls = self.waiting_calls + 1 if waits else 0
+        if not waits:
+            self.warm.add(sizes)
+        return results
+
     def record(self, args: Sequence[Any]) -> _Recording:
         staged = {
             n: args[n].new_empty_strided(args[n].shape, args[n].stride()) for n in self.staged
         }
         inputs = [staged.get(n, arg) for n, arg in enumerate(args)]
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
+        graph, stream = torch.cuda.CUDAGraph(), _recording_stream(torch.cuda.current_device())
+        with (
+            collector_paused(),  # collecting a Triton kernel unloads it, which ends a recording
+            torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"),
+        ):
             outputs = self.run(list(inputs))
         # Results are copied out at once, so recordings can share their working memory.
         self.pool = graph.pool()

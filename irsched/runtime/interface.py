@@ -86,6 +86,13 @@ def _can_replay(graph: GraphOp) -> bool:
         acts = isinstance(step, CallOp) and {"ordered", "pinned"}.intersection(step.effects)
         if acts or isinstance(step, ItemOp):
             return False
+        # While it is recorded, attention keeps its seed on the device.
+        if not (isinstance(step, CallOp) and step.target.startswith("aten._scaled_dot_product")):
+            arrays = [x for x in step.values if is_tensor(x) and layout_of(x).rank]
+            if any(
+                is_tensor(x) and layout_of(x).device for x in (*arrays, *step.written, *step.fresh)
+            ):
+                return False
     if any(isinstance(output, tuple) for output in graph.terminator.arguments.values):
         return False
     storages = Storages()

@@ -126,7 +126,7 @@ def _serve(rank: int, ranks: int, device: str, folder: Path, pipe: Connection) -
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     reply: bytes | str
     try:
-        os.environ.update(_LOOPBACK)
+        os.environ.update(_LOOPBACK, LOCAL_RANK=str(rank))  # by which NCCL picks its GPU
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
         _claim_device(device, rank, rank, ranks)
         store = FileStore(str(folder / "store"), ranks)

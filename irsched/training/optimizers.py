@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from torch import Tensor, _foreach_add, _foreach_div, _foreach_mul, _foreach_sqr
 from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves, tree_map
 
 from irsched.training.disguises import replaced, watched
 
@@ -114,6 +115,34 @@ def is_customised(optimizer: Optimizer) -> bool:
     return any([*hooks, *shared, step and not stock, "zero_grad" in vars(optimizer)])
 
 
+@contextmanager
+def _scheduled_as_tensors(group: Table, device: torch.device) -> Iterator[None]:
+    """So that a new value needs no new graph. The step may give them new values itself."""
+    given: dict[int, tuple[Tensor, float]] = {}  # by the tensor's id
+
+    def tensor(number: float) -> Tensor:
+        made = torch.full((), number, dtype=torch.float64, device=device)
+        given[id(made)] = made, number
+        return made
+
+    def number(value: Any) -> Any:
+        if id(value) in given and not value._version:  # reading it would wait for the GPU
+            return given[id(value)][1]
+        return value.item() if isinstance(value, Tensor) else value
+
+    names = [
+        name
+        for name in _SCHEDULED
+        if group.get(name) or name == "lr"
+        if all(type(x) in (int, float) for x in tree_leaves(group[name]))
+    ]
+    group.update({name: tree_map(tensor, group[name]) for name in names})
+    try:
+        yield
+    finally:
+        group.update({name: tree_map(number, group[name]) for name in names})
+
+
 class StandIn:
     """Takes the place of a stock optimizer's methods, which Dynamo refuses to trace."""
 
@@ -123,10 +152,14 @@ class StandIn:
         settle: Callable[[], None],
         part: Callable[[], None],
         renew: Callable[[], None],
+        replayed: bool,
     ) -> None:
-        """`settle` brings the rates up to date, and `renew` enters `standing_for` afresh."""
+        """`settle` brings the rates up to date, and `renew` enters `standing_for` afresh.
+
+        A step that is `replayed` as a CUDA graph can take no numbers from the host.
+        """
         self.update, self.settle, self.part = _UPDATES[type(optimizer)], settle, part
-        self.renew, self.stale = renew, False
+        self.renew, self.replayed, self.stale = renew, replayed, False
         self.slots: list[Slot] = []
         self.batches: list[tuple[Table, list[Slot]]] = []  # those of one group on one device
 
@@ -158,7 +191,6 @@ class StandIn:
 
     @contextmanager
     def standing_for(self, optimizer: Optimizer) -> Iterator[None]:
-        """Meanwhile scheduled numbers are tensors, so that a new value needs no new graph."""
         groups, state = optimizer.param_groups, optimizer.state
         self.batches = [
             (group, [(x, state[x]) for x in batch])
@@ -166,28 +198,22 @@ class StandIn:
             for _, batch in groupby(group["params"], lambda x: x.device)
         ]
         self.slots = [slot for _, batch in self.batches for slot in batch]
-        self.stale, swapped = False, []
-        for group in groups:
-            for name in _SCHEDULED:
-                value = group.get(name)
-                numbers = value if isinstance(value, tuple | list) else [value]
-                if all(type(x) in (int, float) for x in numbers) and (value or name == "lr"):
-                    tensors = [torch.tensor(x, dtype=torch.float64, device="cpu") for x in numbers]
-                    group[name] = tuple(tensors) if numbers is value else tensors[0]
-                    swapped.append((group, name))
+        self.stale = False
+        for weight, own in self.slots if self.replayed else ():
+            if "step" in own and own["step"].is_cpu:
+                own["step"] = own["step"].to(weight.device)
         try:
-            with (
-                replaced(optimizer, step=self.step, zero_grad=self.zero_grad),
-                watched(optimizer, param_groups=self.settle, state=self.doubt_state),
-            ):
+            with ExitStack() as stack:
+                for group in groups:
+                    devices = {x.device for x in group["params"]} if self.replayed else set()
+                    home = devices.pop() if len(devices) == 1 else torch.device("cpu")
+                    stack.enter_context(_scheduled_as_tensors(group, home))
+                stack.enter_context(replaced(optimizer, step=self.step, zero_grad=self.zero_grad))
+                stack.enter_context(
+                    watched(optimizer, param_groups=self.settle, state=self.doubt_state)
+                )
                 yield
         finally:
-            # The step may have given them new values itself.
-            for group, name in swapped:
-                if isinstance(now := group[name], tuple | list):
-                    group[name] = tuple(map(float, now))
-                elif isinstance(now, Tensor):
-                    group[name] = now.item()
             for weight in [x for x, own in state.items() if not own]:
                 del state[weight]
             self.slots, self.batches = [], []

@@ -47,7 +47,7 @@ def _call_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 class Step:
     def __init__(self, step_fn: Callable[..., Any], options: dict[str, Any]) -> None:
-        Options.of(options)
+        self.replayed = Options.of(options).cuda_graphs
         self.step_fn, self.options = partial(_detached, step_fn), options
         self.tracers: dict[bool, Tracer] = {}  # by whether a parameter has a hook
         self.stand_ins: dict[Optimizer, StandIn | None] = {}
@@ -120,7 +120,7 @@ class Step:
         self.schedules = Schedules(own, self.renew)
         self.settlers = {x: self.schedules.settler(x) for x in stock}
         self.stand_ins = {
-            x: StandIn(x, settle, self.part, self.renew) if stock[x] else None
+            x: StandIn(x, settle, self.part, self.renew, self.replayed) if stock[x] else None
             for x, settle in self.settlers.items()
         }
         self.eager = {
