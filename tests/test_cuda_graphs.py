@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import irsched
 from against_eager import check, compiler
+from irsched.runtime.copier import Copier
 from ranks import assert_passes
 
 replaying = compiler(cuda_graphs=True)
@@ -63,6 +64,30 @@ def test_capture_from_outside():
     graph.replay()
     graph.replay()
     assert (x.tolist(), y.tolist()) == ([3] * 8, [6] * 8)
+
+
+@pytest.mark.parametrize(
+    "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_many_copies_at_once_keep_every_bit(mode):
+    dtypes = [torch.bfloat16, torch.float32] * 4 + [torch.float64, torch.float16]
+    bits = [torch.randint(256, (1 + n, 4096), dtype=torch.uint8, device=mode) for n in range(10)]
+    given = [x.view(dtype).T for x, dtype in zip(bits, dtypes, strict=True)]
+    copier = Copier({n: torch.empty_like(x) for n, x in enumerate(given)})
+    copier.fill_from(given)
+    copier.copy_to(copies := [torch.zeros_like(x) for x in given])
+    assert all(map(torch.equal, bits, (x.T.view(torch.uint8) for x in copies)))
+
+
+@pytest.mark.gpu
+def test_many_inputs_and_results_may_move():
+    def fn(xs):
+        return [x.mul_(2).T.sin() for x in xs], xs[0].sum()
+
+    calls = [([torch.randn(n, 3, device="cuda") for n in range(1, 6)],) for _ in range(5)]
+    with counting_replays() as replay:
+        check(fn, *calls[0], then=calls[1:], compile=replaying)
+    assert replay.call_count == 4
 
 
 def assigned_by_mask(x):

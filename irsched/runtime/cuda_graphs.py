@@ -11,16 +11,19 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import starmap
 from typing import Any
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from irsched.passes.pipeline import collector_paused
+from irsched.runtime.copier import Copier
 from irsched.runtime.interface import Interface, Run
-from irsched.runtime.tensors import view, view_as
+from irsched.runtime.tensors import Sizes, allocator, view, view_as
 
 MAX_STAGED_BYTES = 4 << 20  # of one input; a larger one that moves gets another recording
 MAX_RECORDINGS = 32
@@ -92,11 +95,20 @@ def _viewer(model: Tensor, base: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda other: view_as(other, *geometry, dtype)
 
 
+def _whole(output: Tensor) -> Tensor:
+    """All of its storage: if possible itself, so that a copy of it needs no view."""
+    storage = output.untyped_storage()
+    if output.nbytes == storage.nbytes() and is_non_overlapping_and_dense_or_false(output):
+        return output
+    return output.new_empty(0).set_(storage)
+
+
 @dataclass
 class _Recording:
     graph: torch.cuda.CUDAGraph
-    staged: dict[int, Tensor]
-    owners: list[Tensor]  # all of each storage that the results have to themselves
+    staged: Copier
+    owners: list[tuple[Sizes, Sizes, torch.dtype]]  # each storage that only results have
+    changed: Copier  # the overwritten among the staged inputs, and then the owners
     # For each tensor, the input or owner that it is a view of and how; or None and the value.
     results: list[tuple[int | None, Any]]
     # Where each result first occurs. Given two objects, autograd would let two gradients share it.
@@ -114,6 +126,7 @@ class Replayer:
         self.warm: set[object] = set()
         self.waiting_calls = 0
         self.pool: Any = None
+        self.allocate = allocator(torch.device("cuda"))
         self.groups = [name for name, _ in interface.groups]
         if self.groups:
             _communicating().add(self)
@@ -129,12 +142,10 @@ class Replayer:
                 if len(self.recordings) >= MAX_RECORDINGS:
                     return self.run(args)
                 recording = self.recordings[key] = self.record(args)
-        for n, buffer in recording.staged.items():
-            buffer.copy_(args[n])
+        recording.staged.fill_from(args)
         recording.graph.replay()
-        for n in self.written.intersection(recording.staged):
-            args[n].copy_(recording.staged[n])
-        bases = [*args, *(owner.clone() for owner in recording.owners)]
+        bases = [*args, *starmap(self.allocate, recording.owners)]
+        recording.changed.copy_to(bases)
         args.clear()
         made = [make if n is None else make(bases[n]) for n, make in recording.results]
         return [made[n] for n in recording.firsts]
@@ -181,15 +192,17 @@ class Replayer:
         self.pool = graph.pool()
         seen, owned = dict[int, int](), dict[int, int]()
         firsts = [seen.setdefault(id(x), n) for n, x in enumerate(outputs)]
-        recording = _Recording(graph, staged, [], [], firsts)
+        results: list[tuple[int | None, Any]] = []
         for output, n in zip(outputs, self.aliased, strict=True):
             if not isinstance(output, Tensor):
-                recording.results.append((None, output))
+                results.append((None, output))
                 continue
             if n is None:
-                storage = output.untyped_storage()
-                if (n := owned.setdefault(storage._cdata, len(inputs))) == len(inputs):
-                    inputs.append(output.new_empty(0).set_(storage))
-                    recording.owners.append(inputs[-1])
-            recording.results.append((n, _viewer(output, inputs[n])))
-        return recording
+                storage = output.untyped_storage()._cdata
+                if (n := owned.setdefault(storage, len(inputs))) == len(inputs):
+                    inputs.append(_whole(output))
+            itself = n >= len(args) and output is inputs[n]
+            results.append((n, (lambda x: x) if itself else _viewer(output, inputs[n])))
+        owners = [(tuple(x.shape), x.stride(), x.dtype) for x in inputs[len(args) :]]
+        changed = {n: inputs[n] for n in (*self.written.intersection(staged), *owned.values())}
+        return _Recording(graph, Copier(staged), owners, Copier(changed), results, firsts)

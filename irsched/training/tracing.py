@@ -28,6 +28,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from irsched.training.disguises import is_watched
 
 _leaves_of, _wrap = TensorVariable._collect_backward_inputs, VariableBuilder._wrap
+_TAKES_SUBCLASSES = torch.__version__ >= "2.13"
 _format = InstructionTranslatorBase._format_value
 
 
@@ -46,7 +47,7 @@ def _has_node_hooks(x: object) -> bool:
 
 def _dtensor_leaves_allowed() -> AbstractContextManager[object]:
     """Before 2.13, Dynamo asserts that what a gradient is taken of is no tensor subclass."""
-    if torch.__version__ >= "2.13":
+    if _TAKES_SUBCLASSES:
         return nullcontext()
     collect = dynamo_torch._collect_tensors_with_sources
 
