@@ -277,6 +277,13 @@ def test_views_of_a_tensor_that_was_detached_keep_a_later_gradient():
         check(fn, torch.randn(3, requires_grad=True), backward=True)
 
 
+def test_a_differentiable_chunk_of_an_overwritten_input_stays_a_view():
+    compiled = torch.compile(lambda total, x: total.add_(x).chunk(2)[1], backend="irsched")
+    with pytest.warns(UserWarning, match="returns a differentiable chunk"):
+        half = compiled(total := torch.zeros(4), torch.ones(4, requires_grad=True))
+    assert half.data_ptr() == total[2:].data_ptr()
+
+
 def test_reading_through_expand_is_compiled(mode):
     def fn(cache, x):
         cache[1] = x

@@ -53,6 +53,15 @@ def _views_a_differentiable_result(tensor: Tensor) -> bool:
     return tensor._base is not None and tensor._base.grad_fn is not None
 
 
+def _is_one_of_several_views(tensor: Tensor) -> bool:
+    """As `chunk` and `unbind` give, and autograd tracks."""
+    autograd: Any = torch._C._autograd
+    return (
+        _views_a_differentiable_result(tensor)
+        and autograd._get_creation_meta(tensor) == autograd.CreationMeta.MULTI_OUTPUT_NODE
+    )
+
+
 def _share_memory(a: fx.Node, b: fx.Node) -> bool:
     return not storages_of(a).isdisjoint(storages_of(b))
 
@@ -134,4 +143,7 @@ def hazard_in(module: fx.GraphModule) -> str | None:
         sharing = [x for node in inputs if storage in storages_of(node) for x in tensors_of(node)]
         if len(sharing) > 1 and _guards.compute_overlapping_tensors(sharing, symbolic=True):
             return "it writes to inputs that overlap, and returns a view of them"
+        views = (x for node in results if storage in storages_of(node) for x in tensors_of(node))
+        if sharing and any(map(_is_one_of_several_views, views)):
+            return "it writes to an input, and returns a differentiable chunk of it"
     return None
