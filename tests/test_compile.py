@@ -237,6 +237,10 @@ def write_through_strides_of_a_view(x, windows):
     x[2:].as_strided((2,), (3,)).add_(1)
 
 
+def fill_the_diagonal_of_a_view(x, windows):
+    x.view(2, 4)[:, :2].contiguous()[None][0].fill_diagonal_(0), x.add_(1)
+
+
 def write_beside_detached(x, windows):
     double_both(x.data[:1], x[1:])
 
@@ -248,6 +252,7 @@ def write_beside_detached(x, windows):
         assign_to_expanded,
         write_under_windows,
         write_into_gaps,
+        fill_the_diagonal_of_a_view,
         write_through_strides_of_a_view,
         write_beside_detached,
     ],

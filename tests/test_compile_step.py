@@ -82,6 +82,39 @@ def test_the_step_may_set_the_rate_itself(make_optimizer):
     assert len(programs) == 1 or make_optimizer is RMSprop
 
 
+def test_a_rate_is_a_number_to_the_step():
+    def body(model, optimizer, step):
+        def halved_for_now(x):
+            group = optimizer.param_groups[0]
+            before = group["lr"]
+            group["lr"] *= 0.5
+            loss, group["lr"] = step(x), before
+            return loss
+
+        return halved_for_now
+
+    assert len(follows_eager(OPTIMIZERS["sgd"], "cpu", body)) == 1
+
+
+def test_a_rate_may_be_an_argument():
+    def trained(compile):
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = AdamW([weight])
+
+        @compile
+        def step(rate):
+            optimizer.param_groups[0]["lr"] = rate
+            finish(weight.square().sum(), optimizer)
+
+        for n in range(1, 7):
+            step(0.1 / n)
+        return weight
+
+    with compiled_programs() as programs:
+        torch.testing.assert_close(trained(irsched.compile_step), trained(lambda fn: fn))
+    assert len(programs) <= 2
+
+
 def test_gradients_accumulate_between_calls():
     def body(model, optimizer, step):
         calls = []

@@ -131,14 +131,20 @@ def backend(
         overwritten_views_located(),
         cached_tracing(module, example_inputs, settings) as cached,
     ):
-        compiled = aot_autograd(
-            fw_compiler=partial(_compile, "forward", settings, names, cached),
-            bw_compiler=partial(_compile, "backward", settings, names, cached),
-            inference_compiler=partial(_compile, "inference", settings, names, cached),
-            partition_fn=partition,
-            decompositions=decompositions(),
-            keep_inference_input_mutations=True,
-        )(module, example_inputs)
+        try:
+            compiled = aot_autograd(
+                fw_compiler=partial(_compile, "forward", settings, names, cached),
+                bw_compiler=partial(_compile, "backward", settings, names, cached),
+                inference_compiler=partial(_compile, "inference", settings, names, cached),
+                partition_fn=partition,
+                decompositions=decompositions(),
+                keep_inference_input_mutations=True,
+            )(module, example_inputs)
+        except RuntimeError as error:
+            if "mutation on a view chain" not in str(error):
+                raise
+            _warn("it writes through as_strided of a view")
+            return module.forward
 
     def run(*args: Any) -> Any:
         try:

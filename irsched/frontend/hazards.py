@@ -67,9 +67,8 @@ def _share_memory(a: fx.Node, b: fx.Node) -> bool:
 
 
 def _cannot_be_undone(view: fx.Node, source: fx.Node) -> bool:
-    if called(view) == "as_strided":  # which may reach into the gaps, or out of another view
-        of_view = source.op != "placeholder" and any(x._is_view() for x in tensors_of(source))
-        return of_view or not all(map(is_non_overlapping_and_dense_or_false, tensors_of(source)))
+    if called(view) == "as_strided":  # which may reach into the gaps
+        return not all(map(is_non_overlapping_and_dense_or_false, tensors_of(source)))
     return called(view) in _NOT_INVERTIBLE
 
 

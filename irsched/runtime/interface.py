@@ -78,8 +78,9 @@ def _input(value: SSAValue) -> Input:
 
 def _can_replay(graph: GraphOp) -> bool:
     """A CUDA graph cannot wait for the device, take numbers from the host, or act on the host."""
+    read = {x for step in graph.steps for x in step.values}  # a device mesh only passes through
     on_device = all(
-        not layout_of(x).device if is_tensor(x) else isinstance(x.type, IntType)
+        not layout_of(x).device if is_tensor(x) else isinstance(x.type, IntType) or x not in read
         for x in graph.inputs
     )
     for step in graph.steps:

@@ -11,7 +11,7 @@ import torch
 
 from irsched.backend.emit import emit
 from irsched.backend.tiling import interpreter_machine
-from irsched.runtime.cuda_graphs import Replayer
+from irsched.runtime.cuda_graphs import Replayer, warn_of_no_replay
 from irsched.runtime.evaluator import evaluated
 from irsched.runtime.interface import Run
 from irsched.versions import Version
@@ -63,5 +63,8 @@ def load(version: Version, device: torch.device, replay: bool = False) -> Run:
     if device.type != "cuda":
         return run
     if replay and version.interface.replayable:
-        run = Replayer(version.interface, run)
+        with torch.cuda.device(device):
+            run = Replayer(version.interface, run)
+    elif replay:
+        warn_of_no_replay("it needs the host, or its results are too large to copy out")
     return _on_device(run, device.index)

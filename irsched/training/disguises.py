@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+STANDS_FOR_NUMBER = "irsched_stands_for_number"  # an attribute of such a tensor
+
 
 @contextmanager
 def replaced(owner: object, **attributes: Any) -> Iterator[None]:

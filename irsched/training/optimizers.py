@@ -14,7 +14,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves, tree_map
 
-from irsched.training.disguises import replaced, watched
+from irsched.training.disguises import STANDS_FOR_NUMBER, replaced, watched
 
 Table = dict[str, Any]  # a parameter group, or the state of one parameter
 Slot = tuple[Tensor, Table]  # a parameter and its state
@@ -122,7 +122,7 @@ def _scheduled_as_tensors(group: Table, device: torch.device) -> Iterator[None]:
 
     def tensor(number: float) -> Tensor:
         made = torch.full((), number, dtype=torch.float64, device=device)
-        given[id(made)] = made, number
+        given[id(made)], vars(made)[STANDS_FOR_NUMBER] = (made, number), True
         return made
 
     def number(value: Any) -> Any:
@@ -134,7 +134,7 @@ def _scheduled_as_tensors(group: Table, device: torch.device) -> Iterator[None]:
         name
         for name in _SCHEDULED
         if group.get(name) or name == "lr"
-        if all(type(x) in (int, float) for x in tree_leaves(group[name]))
+        if all(isinstance(x, int | float) for x in tree_leaves(group[name]))
     ]
     group.update({name: tree_map(tensor, group[name]) for name in names})
     try:
@@ -178,6 +178,9 @@ class StandIn:
                     weights: Tensors = [_local(weight) for weight, _ in slots]
                     grads: Tensors = [_local_grad(weight) for weight, _ in slots]
                     grads = torch._foreach_neg(grads) if group["maximize"] else grads
+                    if not isinstance(group["lr"], Tensor):  # or Dynamo would build its value in
+                        one = torch.ones((), dtype=torch.float64, device=grads[0].device)
+                        group = {**group, "lr": one * group["lr"]}
                     self.update(slots, weights, grads, group)
         return loss
 

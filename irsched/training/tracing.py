@@ -5,6 +5,7 @@ In any other the graph ends there, and autograd runs a compiled backward graph a
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -25,9 +26,14 @@ from torch._dynamo.variables import torch as dynamo_torch
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.tensor import SymNodeVariable
 
-from irsched.training.disguises import is_watched
+from irsched.training.disguises import STANDS_FOR_NUMBER, is_watched
 
 _leaves_of, _wrap = TensorVariable._collect_backward_inputs, VariableBuilder._wrap
+_ARITHMETIC = {
+    getattr(operator, prefix + name): getattr(operator, name)
+    for name in ("add", "sub", "mul", "truediv", "pow")
+    for prefix in ("", "i")
+}
 _TAKES_SUBCLASSES = torch.__version__ >= "2.13"
 _format = InstructionTranslatorBase._format_value
 
@@ -68,6 +74,18 @@ def _keep_rates_variable() -> None:
     for symbol, sources in shapes.var_to_sources.items() if shapes else ():
         if sources and isinstance(sources[0], CallMethodItemSource):
             TensorifyState.specialize(str(symbol))
+
+
+def _keep_numbers_immutable(module: fx.GraphModule, inputs: list[Any]) -> None:
+    """`rate *= 2` makes a new number, but would overwrite the tensor that stands for one."""
+    given = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    numbers = {node for node, x in given if hasattr(x, STANDS_FOR_NUMBER)}
+    for node in module.graph.nodes:
+        if node.target in _ARITHMETIC and numbers.issuperset(node.all_input_nodes):
+            numbers.add(node)
+            if _ARITHMETIC[node.target] is not node.target:
+                node.target = _ARITHMETIC[node.target]
+                module.recompile()
 
 
 @contextmanager
@@ -111,6 +129,7 @@ class Reach:
 
     def backend(self, module: fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
         _keep_rates_variable()
+        _keep_numbers_immutable(module, inputs)
         results = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
         if any(isinstance(x, Tensor) and x.grad_fn for x in results):
             if self.whole:
