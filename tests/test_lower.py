@@ -1,7 +1,9 @@
 """`irsched.lower`: what it takes, what it gives, and what it refuses."""
 
+import random
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -267,3 +269,16 @@ def test_a_functions_name_changes_nothing():
         return y, y.view(-1)
 
     check(backward, x := torch.randn(2, 3), compile=lambda fn: irsched.lower(fn, (x,)))
+
+
+def test_overlap_is_noticed_wherever_inputs_move():
+    def fn(a, b, c):
+        return a.add_(1), b * 2, c * 2
+
+    memory, chance = torch.zeros(24), random.Random(0)
+    program = irsched.lower(fn, (torch.ones(6), torch.ones(2), torch.ones(4)))
+    for _ in range(200):
+        a, b, c = (chance.randrange(18) for _ in range(3))
+        overlaps = a - 2 < b < a + 6 or a - 4 < c < a + 6
+        with pytest.raises(ValueError, match="may overlap") if overlaps else nullcontext():
+            program(memory[a : a + 6], memory[b : b + 2], memory[c : c + 4])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -48,14 +49,26 @@ class OverlapCheck:
         self.tensors, self.written = interface.with_memory, interface.written
         self.resizable = [n for n in self.tensors if interface.inputs[n].symbolic]
         self.passed: set[tuple[object, ...]] = set()
+        self.spans: dict[int, int] = {}  # in bytes
 
     def __call__(self, args: Sequence[Any]) -> None:
-        key = (
-            *[args[n].data_ptr() for n in self.tensors],
-            *[(args[n].shape, args[n].stride()) for n in self.resizable],
-        )
-        if key in self.passed:
-            return
+        starts = [args[n].data_ptr() for n in self.tensors]
+        key = (*starts, *[(args[n].shape, args[n].stride()) for n in self.resizable])
+        if key not in self.passed:
+            if self.ranges_meet(args, starts):
+                self.compare_elements(args)
+            if len(self.passed) >= 256:
+                self.passed.clear()
+            self.passed.add(key)
+
+    def ranges_meet(self, args: Sequence[Any], starts: list[int]) -> bool:
+        """A quick test, since one new batch among a model's weights is enough to need it."""
+        ranges = {n: byte_range(args[n]) for n in (self.resizable if self.spans else self.tensors)}
+        self.spans = spans = self.spans | {n: max(0, b - a) for n, (a, b) in ranges.items()}
+        ends = sorted(map(operator.add, starts, spans.values()))
+        return any(map(operator.gt, ends, sorted(starts)[1:]))
+
+    def compare_elements(self, args: Sequence[Any]) -> None:
         # A storage that was resized to nothing has no address.
         for m, n in neighbours({n: args[n] for n in self.tensors if args[n].data_ptr()}):
             if m in self.written or n in self.written:
@@ -63,9 +76,6 @@ class OverlapCheck:
                     raise UnfitArguments(
                         f"{self.names[m]} and {self.names[n]} may overlap, and one is overwritten"
                     )
-        if len(self.passed) >= 256:
-            self.passed.clear()
-        self.passed.add(key)
 
 
 def _integers(arg: Any) -> tuple[Any, ...]:
