@@ -74,12 +74,9 @@ def test_capture_from_outside():
     assert (x.tolist(), y.tolist()) == ([3] * 8, [6] * 8)
 
 
-@pytest.mark.parametrize(
-    "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
-def test_many_copies_at_once_keep_every_bit(mode):
+def test_many_copies_at_once_keep_every_bit(device):
     dtypes = [torch.bfloat16, torch.float32] * 4 + [torch.float64, torch.float16]
-    bits = [torch.randint(256, (1 + n, 4096), dtype=torch.uint8, device=mode) for n in range(10)]
+    bits = [torch.randint(256, (1 + n, 4096), dtype=torch.uint8, device=device) for n in range(10)]
     given = [x.view(dtype).T for x, dtype in zip(bits, dtypes, strict=True)]
     copier = Copier({n: torch.empty_like(x) for n, x in enumerate(given)})
     copier.fill_from(given)

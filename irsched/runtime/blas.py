@@ -14,21 +14,20 @@ from typing import Any
 
 import torch
 
+from irsched.runtime.relay import with_warnings_relayed
 
-class _FirstCarveout(torch.autograd.Function):
-    """Torch warns of its setting once. Python can catch that only within a call such as this."""
 
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        before = torch._C._get_sm_carveout_experimental()
-        torch._C._set_sm_carveout_experimental(1)
-        torch._C._set_sm_carveout_experimental(before)
+def _first_carveout() -> None:
+    """Torch warns of its setting once."""
+    before = torch._C._get_sm_carveout_experimental()
+    torch._C._set_sm_carveout_experimental(1)
+    torch._C._set_sm_carveout_experimental(before)
 
 
 @cache
 def _set_sm_count() -> Callable[[int, int], int] | None:
     with warnings.catch_warnings(action="ignore"):
-        _FirstCarveout.apply()
+        with_warnings_relayed(_first_carveout)
     try:
         library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
     except OSError:  # a build of torch that links it statically

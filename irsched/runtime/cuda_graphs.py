@@ -23,6 +23,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dens
 
 from irsched.runtime.interface import Interface, Run
 from irsched.runtime.recording import Recording
+from irsched.runtime.relay import with_warnings_relayed
 
 TINY_BYTES = 64 << 10  # an input that costs less to copy in every call than to record for again
 MAX_STAGED_BYTES = 4 << 20  # up to which one is copied if it keeps moving
@@ -35,19 +36,12 @@ _PREPARING = threading.Lock()  # rehearsing and recording change settings of the
 
 def _watched(run: Run, args: list[Any]) -> tuple[list[Any], bool]:
     """Its results, and whether an operator made the host wait for the device."""
-    results: list[Any] = []
-
-    def relayed(number: float) -> float:
-        results.extend(run(args))
-        return number
-
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode(before or "warn")
         caught.clear()  # of the notice that this is a prototype
         try:
-            # Torch's C++ warnings reach Python only inside a binding that relays them, as here.
-            torch.empty((), device="cpu").apply_(relayed)
+            results = with_warnings_relayed(lambda: run(args))
         finally:
             torch._C._cuda_set_sync_debug_mode(before)
     waits = [x for x in caught if "synchronizing CUDA operation" in str(x.message)]

@@ -79,7 +79,7 @@ class Recording:
                 inputs[at] = args[at].new_empty_strided(args[at].shape, args[at].stride())
             outputs = run(list(inputs))
         seen, owned = dict[int, int](), dict[int, int]()
-        # Where each result first occurs: two objects would let two gradients share it.
+        # Where each result first occurs. Given two objects, autograd lets two gradients share it.
         self.firsts = [seen.setdefault(id(x), n) for n, x in enumerate(outputs)]
         # For each result, the input or new tensor that it comes from and how, or None and itself.
         self.results: list[tuple[int | None, Any]] = []

@@ -80,12 +80,14 @@ def _keep_numbers_immutable(module: fx.GraphModule, inputs: list[Any]) -> None:
     """`rate *= 2` makes a new number, but would overwrite the tensor that stands for one."""
     given = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
     numbers = {node for node, x in given if hasattr(x, STANDS_FOR_NUMBER)}
+    changed = False
     for node in module.graph.nodes:
         if node.target in _ARITHMETIC and numbers.issuperset(node.all_input_nodes):
             numbers.add(node)
-            if _ARITHMETIC[node.target] is not node.target:
-                node.target = _ARITHMETIC[node.target]
-                module.recompile()
+            changed |= _ARITHMETIC[node.target] is not node.target
+            node.target = _ARITHMETIC[node.target]
+    if changed:
+        module.recompile()
 
 
 @contextmanager
