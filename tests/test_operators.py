@@ -73,6 +73,7 @@ BACKWARD = """
 """
 # Eager's own kernels disagree about which zero these give.
 ANY_ZERO = "clamp clamp_max clamp_min fmax fmin gelu hardtanh maximum minimum relu relu6 softshrink"
+FLOAT32_SIXTH = ("hardsigmoid", "hardswish")  # eager's 1/6 is a float32, whatever the dtype
 MASKABLE = ("index_put", "__getitem__")
 TOLERANCES = dict(zip(FLOATS, (2e-5, 1e-9, 2e-3, 1.6e-2), strict=True))
 DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
@@ -281,7 +282,7 @@ def check(case, name=""):
     for n, (got, want) in enumerate(zip(results + storages, wanted, strict=True)):
         assert got.shape == want.shape
         agrees = close(got, want)
-        if name == "hardsigmoid" and got.dtype is torch.float64:  # eager's slope is a float32
+        if name in FLOAT32_SIXTH and got.dtype is torch.float64:
             agrees = close(got.float(), want)
         if not agrees.all() and got.is_floating_point() and name not in DIVISIONS:
             # Eager rounds more often than a fused kernel does.
@@ -291,7 +292,9 @@ def check(case, name=""):
             agrees &= (got != 0) | (want != 0) | (got.signbit() == want.signbit())
         where = (~agrees).nonzero()[:3].tolist()
         assert not where, f"result {n} at {where}: {got[~agrees][:3]}, not {want[~agrees][:3]}"
-    if all(x.numel() for x in (*tensors, *results)) and not may_stay_a_call(name, case, tensors):
+    empty = not all(x.numel() for x in (*tensors, *results))
+    devices = {x.device for x in (*tensors, *results)}  # work on the host stays a call
+    if not (empty or len(devices) > 1 or may_stay_a_call(name, case, tensors)):
         calls = program.report.calls
         assert not calls, f"{calls} did not become kernels"
     return True
