@@ -17,7 +17,6 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import irsched
 from link import WORLD
@@ -25,12 +24,8 @@ from workloads import BF16, Job, workload
 
 TOLERANCE = 0.1  # rounding to bf16 adds up over sixteen layers
 
-# Traced, transformers builds a mask where eager calls causal attention. It builds none for an
-# attention of another name, so contenders that trace more or less of the model get the same kernel.
-transformers.AttentionInterface.register("causal", sdpa_attention_forward)
 
-
-def llama(shrink: int, attention: str = "sdpa") -> Any:
+def llama(shrink: int) -> Any:
     gc.collect()  # the model that gave the reference would count towards the peak
     config = transformers.LlamaConfig(
         num_hidden_layers=16 if shrink == 1 else 2,
@@ -40,7 +35,7 @@ def llama(shrink: int, attention: str = "sdpa") -> Any:
         num_attention_heads=32,
         num_key_value_heads=8,
         tie_word_embeddings=True,
-        attn_implementation=attention,
+        attn_implementation="sdpa",
     )
     return transformers.LlamaForCausalLM(config)
 
@@ -128,7 +123,7 @@ def llama_decode_8(compile: Any, shrink: int) -> Job:
 
 
 def sharded_training(compile: Any, shrink: int, compiled_loss: bool) -> Job:
-    model, whole = llama(shrink, "causal"), compile.backend == "irsched"
+    model, whole = llama(shrink), compile.backend == "irsched"
     mesh = init_device_mesh(model.device.type, (WORLD,))
     precision = {"param_dtype": BF16, "reduce_dtype": torch.float32}
     if whole:

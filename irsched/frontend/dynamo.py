@@ -18,6 +18,7 @@ from irsched.cache.traces import Boxed, Compiled, cached_tracing
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.fx import import_fx
 from irsched.frontend.hazards import hazard_in
+from irsched.frontend.masks import simplify_masks
 from irsched.frontend.partition import partition
 from irsched.frontend.repairs import (
     hide_collectives_from_autograd,
@@ -88,6 +89,8 @@ def _compile(
     for node in module.graph.find_nodes(op="placeholder"):
         if (source := node.meta.get("desc")) and isinstance(source, PlainAOTInput):
             node.meta["name"] = names[source.idx] if source.idx < len(names) else node.name
+    if name == "inference":  # `partition` has seen the others
+        simplify_masks(module)
     backward = name == "backward"
     released = _saved_activations(at_once=cached) if backward else ()
     try:

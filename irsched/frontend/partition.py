@@ -12,6 +12,8 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
+from irsched.frontend.masks import simplify_masks
+
 aten = torch.ops.aten
 SMALLER = range(4, 65)  # how many times, for an activation to be worth recomputing
 MAX_RECIPE = 16
@@ -95,6 +97,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         node.replace_all_uses_with(alias, propagate_meta=True)
         joint.graph.erase_node(node)
     _protect_overwritten(joint)
+    simplify_masks(joint)
     # Torch would merge equal collectives, which a rank with other graphs starts one by one.
     communicates = any("c10d" in getattr(x.target, "namespace", "") for x in joint.graph.nodes)
     with config.patch(cse=config.cse and not communicates):
