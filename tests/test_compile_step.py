@@ -242,6 +242,53 @@ def test_habits_that_part_the_graph(body):
     follows_eager(OPTIMIZERS["sgd"], "cpu", body, steps=4)
 
 
+ENDINGS = {
+    "a number": lambda loss, log: loss.item(),
+    "a scaled number": lambda loss, log: ((loss / 2).item(), loss.item(), (loss * 3).item()),
+    "a write": lambda loss, log: (loss.item(), loss.div_(2)),
+    "a list": lambda loss, log: (log.append(loss.detach()), log[-1])[1],
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_logging_after_the_update_leaves_one_graph(name):
+    def body(model, optimizer, step):
+        log = []
+
+        def logged(x):
+            loss = model(x).square().mean()
+            finish(loss, optimizer)
+            return ENDINGS[name](loss, log)
+
+        return logged
+
+    programs = follows_eager(OPTIMIZERS["fused"], "cpu", body, steps=12)
+    assert "backward" not in [x.graph.sym_name.data for x in programs]
+    assert sum("aten.mm" in x.ir for x in programs) == 1 + (name == "a list")
+
+
+@pytest.mark.parametrize("retained", [False, True])
+def test_a_second_backward_pass_after_a_break_is_as_in_eager(retained):
+    def outcome(compile):
+        weight = nn.Parameter(torch.ones(2))
+
+        @compile
+        def step(again):
+            (y := weight.sin()).sum().backward(retain_graph=retained)
+            torch._dynamo.graph_break()
+            if again:
+                y.square().sum().backward()
+
+        step(False), step(False)
+        try:
+            step(True)
+        except RuntimeError as error:
+            return "a second time" in str(error)
+        return weight.grad.tolist()
+
+    assert outcome(irsched.compile_step) == outcome(lambda fn: fn)
+
+
 INSIDE = {
     "isinstance": lambda optimizer, *_: isinstance(optimizer, torch.optim.Optimizer),
     "a new group": lambda optimizer, _, extra: optimizer.add_param_group({"params": [extra]}),
@@ -282,6 +329,7 @@ def test_numbers_may_be_formatted(capsys):
             loss = weight.square().sum()
             print(f"step {n:03d} ({n}): {loss.item():.3f}")
             finish(loss, optimizer)
+            print(f"{n:{n + 1}d}")
 
         for n in range(5):
             step(n)

@@ -5,6 +5,7 @@ In any other the graph ends there, and autograd runs a compiled backward graph a
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -27,6 +28,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from irsched.training.disguises import STANDS_FOR_NUMBER, is_watched
+from irsched.training.spent import detach_spent, leads_nowhere, spent_results_allowed, with_spent
 
 _leaves_of, _wrap = TensorVariable._collect_backward_inputs, VariableBuilder._wrap
 _ARITHMETIC = {
@@ -110,8 +112,14 @@ def _wrap_optimizers_plainly(builder: VariableBuilder, value: Any) -> Any:
     return builder.wrap_user_defined(value) if plain else _wrap(builder, value)
 
 
+def _break_graph(reason: str) -> None:
+    unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+
+
 def _format_numbers_later(translator: Any, spec: Any, conversion: int) -> None:
     """Dynamo would trace again for each value of `f"{x}"`, and crash on `f"{x:.3f}"`."""
+    if not spec.is_python_constant():
+        _break_graph("irsched leaves a format that varies to Python")
     if isinstance(translator.stack[-1], SymNodeVariable) and not conversion & 3:
         template = ConstantVariable.create(f"{{:{spec.as_python_constant()}}}")
         translator.call_function(BuiltinVariable(str.format), [template, translator.pop()], {})
@@ -132,19 +140,21 @@ class Reach:
     def backend(self, module: fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
         _keep_rates_variable()
         _keep_numbers_immutable(module, inputs)
+        spent = detach_spent(module)
         results = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
         if any(isinstance(x, Tensor) and x.grad_fn for x in results):
-            if self.whole:
+            if self.whole and not all(map(leads_nowhere, inputs)):
                 self.start_again_in_parts()  # the graph ends before a backward pass that it feeds
             if self.differentiates_twice:  # which torch cannot do to a compiled graph
-                return module.forward
+                return with_spent(module.forward, spent)
         try:
-            return torch._dynamo.lookup_backend("irsched")(module, inputs, **settings)
+            compiled = torch._dynamo.lookup_backend("irsched")(module, inputs, **settings)
         except RuntimeError as error:
             # Only a backward graph of its own can repeat a checkpoint's random numbers.
             if self.whole and "does not support RNG ops" in str(error):
                 self.start_again_in_parts()
             raise
+        return with_spent(compiled, spent)
 
     def start_again_in_parts(self) -> None:
         self.whole = False
@@ -162,24 +172,37 @@ class Tracer:
         # Dynamo limits the graphs of one code object, which all steps would share.
         entry.__code__ = entry.__code__.replace()
         self.reach = reach
+        self.grown: dict[int, int] = {}  # the length to which a call took a list, by its id
         self.run = torch.compile(entry, backend=reach.backend, options=options or None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        lists: list[tuple[list[Any], int]] = []
+
+        def wrap(builder: VariableBuilder, value: Any) -> Any:
+            """Dynamo would trace the whole step again for each length of a list of losses."""
+            if type(value) is list:
+                if len(value) >= self.grown.get(id(value), math.inf):
+                    _break_graph("irsched leaves a list that grows to Python")
+                lists.append((value, len(value)))
+            return _wrap_optimizers_plainly(builder, value)
+
         def leaves(*args: Any, **kwargs: Any) -> Any:
             """Dynamo does nothing if all are behind a graph break, and it skips their hooks."""
             found = _leaves_of(*args, **kwargs) or []
             arguments = (x.as_proxy().node.meta.get("grapharg") for x in found)
             hooked = (is_hooked(x.example) or _has_node_hooks(x.example) for x in arguments if x)
             if not (self.reach.whole and found) or any(hooked):
-                reason = "irsched leaves this backward pass to autograd"
-                unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+                _break_graph("irsched leaves this backward pass to autograd")
             return found
 
         with (
             torch._dynamo.config.patch(trace_autograd_ops=True),
             mock.patch.object(TensorVariable, "_collect_backward_inputs", leaves),
-            mock.patch.object(VariableBuilder, "_wrap", _wrap_optimizers_plainly),
+            mock.patch.object(VariableBuilder, "_wrap", wrap),
             mock.patch.object(InstructionTranslatorBase, "_format_value", _format_numbers_later),
             _dtensor_leaves_allowed(),
+            spent_results_allowed(),
         ):
-            return self.run(*args, **kwargs)
+            result = self.run(*args, **kwargs)
+        self.grown |= {id(x): len(x) for x, before in lists if len(x) > before}
+        return result
