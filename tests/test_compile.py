@@ -176,6 +176,94 @@ def test_inputs_that_overlap_only_in_a_later_call(mode):
     check(fn, torch.randn_like(base[:8]), torch.randn_like(base[:8]), then=[(base[:8], base[4:])])
 
 
+def test_interleaved_inputs_may_lie_elsewhere_later(mode):
+    def put(k, v, x):
+        k.copy_(x)
+        v.add_(-x)
+
+    cache, other = torch.zeros(2, 3, 2, 4, device=mode).unbind()
+    calls = [(x[:, :2], x[:, 2:], torch.randn(2, 2, device=mode)) for x in cache]
+    calls.append((other[0, :, :2], cache[0, :, 2:], calls[0][2]))
+    with compiled_programs() as programs:
+        check(put, *calls[0], then=calls[1:])
+    assert len(programs) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_overlapping_inputs_may_lie_elsewhere_later(dynamic, mode):
+    a, b, c = (torch.randn(n, 2, device=mode) for n in (4, 4, 9))
+    later = [(a[1], a[:3]), (a[0], b[:3]), (c[0], c[:3]), (c[6], c[6:]), (b[0], b[:3])]
+    compile = compiler(dynamic=dynamic)
+    check(lambda row, rows: row.add_(1) + rows, a[0], a[:3], then=later, compile=compile)
+
+
+@pytest.mark.parametrize("alias", [lambda x: x.detach().view(torch.int32), torch.Tensor.detach])
+def test_inputs_that_torch_cannot_merge(alias):
+    def outcome(compile):
+        x = torch.ones(2, requires_grad=True)
+        return compile(lambda a, b: (b.add_(b), a * a)[1])(x, alias(x)).tolist()
+
+    with pytest.warns(UserWarning, match="inputs that overlap"):
+        assert outcome(compiler()) == outcome(lambda fn: fn)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda a, b: torch._foreach_mul_([a, a], 2.0),
+        lambda a, b: torch._foreach_add_([a, b], [b, a], alpha=2),
+        lambda a, b: torch._foreach_add_([a[:3], a[2:], b], [1.0, 2.0, 3.0]),
+        lambda a, b: torch._foreach_mul_([b, a[:1], b], a[4].clone()),
+    ],
+)
+def test_a_foreach_write_takes_its_tensors_in_turn(write):
+    check(lambda a, b: (write(a, b), a + b)[1], torch.randn(5), torch.randn(5))
+
+
+def test_a_write_under_a_mask_keeps_the_strides(mode):
+    def fn(x):
+        y = x * 2
+        y[x > 0] = 0
+        return y, y.T.view(-1)
+
+    check(fn, torch.randn(3, 4, device=mode).T)
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda k: (k * 6364136223846793005 + 7) % 1000, lambda k: k**2 * k // 2**60]
+)
+def test_integers_on_the_host_do_not_overflow(formula, mode):
+    x = torch.zeros(2, device=mode)
+    later = [(x, k) for k in (5, -7, 3_000_000)]
+    check(lambda x, k: x + formula(k), x, 3, then=later, compile=compiler(dynamic=None))
+
+
+def test_integers_meet_a_float_in_the_default_dtype(mode):
+    x = torch.tensor([2**24 + 1], device=mode)
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(lambda x: (x > 2**24 + 0.5, x == 2.0**24), x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        torch.rand_like,
+        lambda x: torch.randn(x.shape, device=x.device),
+        lambda x: x.new_empty(len(x), 1).bernoulli_(0.5),
+    ],
+)
+def test_a_checkpoint_repeats_its_random_numbers(draw, mode):
+    def fn(x):
+        return torch.utils.checkpoint.checkpoint(
+            lambda y: y.sin() * draw(y), x, use_reentrant=False
+        )
+
+    check(fn, torch.randn(6, 3, device=mode, requires_grad=True), backward=True)
+
+
 def test_as_strided_of_an_input_that_starts_elsewhere_later(mode):
     base = torch.arange(20.0, device=mode)
     check(lambda x: x.as_strided((3,), (2,), 2) + 1, base[:10], then=[(base[1:11],)])

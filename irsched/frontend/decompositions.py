@@ -116,6 +116,14 @@ def _index_fill(x: Tensor, *args: Any) -> Any:
     return aten.copy.default(torch.empty_like(x), aten.index_fill(packed, *args))
 
 
+def _in_default_dtype(compare: Callable[..., Tensor], x: Tensor, other: Any) -> Any:
+    """Eager compares integers with a float in that dtype, which the IR takes to be float32."""
+    dtype, mixed = torch.get_default_dtype(), isinstance(other, float | torch.SymFloat)
+    if dtype is torch.float32 or not mixed or x.is_floating_point() or x.is_complex():
+        return NotImplemented
+    return compare(x.to(dtype), other)
+
+
 def _by_copy(functional: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Only `lower` meets in-place operators: torch.compile has made them functional."""
     return x.copy_(functional(x, *args, **kwargs))
@@ -159,6 +167,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         functional, in_place = getattr(aten, name), getattr(aten, f"{name}_")
         for overload in in_place.overloads():
             table[getattr(in_place, overload)] = partial(_by_copy, getattr(functional, overload))
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        for compare in (getattr(aten, name).Scalar, getattr(aten, name).Tensor):
+            table[compare] = partial(_in_default_dtype, compare)
     table[aten._log_softmax.default] = _log_softmax
     table[aten._log_softmax_backward_data.default] = _log_softmax_backward
     table[aten.nll_loss_backward.default] = _nll_loss_backward

@@ -24,7 +24,9 @@ from irsched.frontend.repairs import (
     hide_collectives_from_autograd,
     keep_strides_through_writes,
     overwritten_views_located,
+    part_aliased_lists,
 )
+from irsched.frontend.shared_inputs import arrangement, merges_noticed
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
 from irsched.passes.pipeline import collector_paused
@@ -33,6 +35,13 @@ from irsched.progress import progress
 from irsched.runtime.inputs import Restride, UnfitArguments
 from irsched.runtime.kernel import start_triton
 from irsched.versions import Original
+
+# What AOTAutograd says of a graph that it cannot trace, and what that means.
+_REFUSALS = {
+    "mutation on a view chain": "it writes through as_strided of a view",
+    "views with different dtypes": "it writes to inputs that overlap and differ in dtype",
+    "non-differentiable view input": "it writes to inputs that overlap, and one is detached",
+}
 
 
 def _warn(reason: object) -> None:
@@ -124,6 +133,7 @@ def backend(
     if reason := hazard_in(module):
         _warn(reason)
         return module.forward
+    part_aliased_lists(module)
     keep_strides_through_writes(module)
     if any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):
         start_triton()
@@ -132,6 +142,7 @@ def backend(
         # Or checkpointed dropout on a GPU would draw from generators of its own, unlike eager.
         torch._functorch.config.patch(graphsafe_rng_functionalization=False),
         overwritten_views_located(),
+        merges_noticed(example_inputs) as merged,
         cached_tracing(module, example_inputs, settings) as cached,
     ):
         try:
@@ -143,13 +154,16 @@ def backend(
                 decompositions=decompositions(),
                 keep_inference_input_mutations=True,
             )(module, example_inputs)
-        except RuntimeError as error:
-            if "mutation on a view chain" not in str(error):
+        except (RuntimeError, AssertionError) as error:
+            if not (reasons := [x for words, x in _REFUSALS.items() if words in str(error)]):
                 raise
-            _warn("it writes through as_strided of a view")
+            _warn(reasons[0])
             return module.forward
+    expected = merged and arrangement(example_inputs)
 
     def run(*args: Any) -> Any:
+        if merged and arrangement(args) != expected:
+            return module(*args)
         try:
             return compiled(*args)
         except UnfitArguments:

@@ -34,6 +34,19 @@ def _mentioned(importer: Importer, args: Any) -> frozenset[Symbol]:
     return frozenset().union(*found)
 
 
+def _fits_64_bits(index: Index) -> bool:
+    """Sums and products may wrap in a kernel and still end right, but a quotient's operand may not.
+
+    Memory bounds what is made of sizes. Any other integer may fill its 64 bits by itself.
+    """
+    return all(
+        (len(atoms) == abs(factor) == 1)
+        if any(symbol.signed for atom in atoms for symbol in atom.symbols)
+        else abs(factor) < 2**31
+        for atoms, factor in index.terms
+    )
+
+
 @handles("python", "*")
 def _python(importer: Importer, op: Operation) -> Any:
     if op.target is operator.getitem and isinstance(op.args[0], list | tuple | dict):
@@ -44,9 +57,10 @@ def _python(importer: Importer, op: Operation) -> Any:
         args = list(map(Index.of, op.args))
         if name in _EXACT:
             return _EXACT[name](*args)
-        if name in _BY_POSITIVE and (args[1].value or 0) > 0:
+        fits = all(map(_fits_64_bits, args))
+        if fits and name in _BY_POSITIVE and (args[1].value or 0) > 0:
             return _BY_POSITIVE[name](*args)
-        if name in ("sym_max", "sym_min"):
+        if fits and name in ("sym_max", "sym_min"):
             return maximum(*args) if name == "sym_max" else -maximum(-args[0], -args[1])
     result = importer.invoke(
         f"python.{name}", op.args, {}, op.fake if op.fake is not None else True

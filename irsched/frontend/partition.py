@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._prims.rng_prims import run_with_rng_state
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
+from irsched.frontend.importer import fake_of
 from irsched.frontend.masks import simplify_masks
 
 aten = torch.ops.aten
@@ -89,6 +92,14 @@ def _protect_overwritten(joint: fx.GraphModule) -> None:
                 user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+def _describe_repeated_draws(backward: fx.GraphModule) -> None:
+    """Torch gives no fake value to the nodes that repeat a checkpoint's random numbers."""
+    for node in backward.graph.find_nodes(op="call_function", target=run_with_rng_state):
+        (_, draw, *args), kwargs = tree_map_only(fx.Node, fake_of, (node.args, node.kwargs))
+        with cast(Any, torch._guards.detect_fake_mode()):
+            node.meta["val"] = draw(*args, **kwargs)
+
+
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # Autograd detaches each result that it saves, and torch recomputes nothing past a detach.
     for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
@@ -102,5 +113,6 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     communicates = any("c10d" in getattr(x.target, "namespace", "") for x in joint.graph.nodes)
     with config.patch(cse=config.cse and not communicates):
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    _describe_repeated_draws(backward)
     _make_room(forward, backward, kwargs["num_fwd_outputs"])
     return forward, backward

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import re
+from collections import Counter
 from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
@@ -14,9 +16,16 @@ from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from irsched.frontend.dynamo_nodes import called, modules_in, schema_of, written_by
+from irsched.frontend.dynamo_nodes import (
+    called,
+    modules_in,
+    schema_of,
+    storages_of,
+    tensors_of,
+    written_by,
+)
 
 _IN_PLACE_COLLECTIVE = re.compile(r'_functional_collectives\.py", line \d+, in \w+_inplace\b')
 auto_functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
@@ -49,7 +58,9 @@ def _loses_strides(node: fx.Node, target: Any) -> bool:
         return False
     dense = is_non_overlapping_and_dense_or_false(target)
     if not name.endswith("_"):  # as `+=`, an assignment and `inplace=True`
-        return not dense
+        keys = tree_leaves(node.args[1]) if name == "setitem" else []
+        masks = (x for key in keys if isinstance(key, fx.Node) for x in tensors_of(key))
+        return not dense or any(x.dtype is torch.bool for x in masks)
     packet: Any = getattr(torch.ops.aten, name, None)
     if not packet or name in ("copy_", "requires_grad_"):
         return False
@@ -75,6 +86,47 @@ def keep_strides_through_writes(module: fx.GraphModule) -> None:
                         whole = part.graph.call_function(torch.ops.aten.slice.Tensor, (target,))
                     node.replace_input_with(target, whole)
         if len(part.graph.nodes) > count:
+            part.recompile()
+
+
+def _member(graph: fx.Graph, argument: Any, n: int) -> Any:
+    """What a `_foreach` call on its nth tensors alone takes."""
+    if isinstance(argument, list | tuple):
+        return [argument[n]]
+    if isinstance(argument, fx.Node) and any(x.dim() for x in tensors_of(argument)):
+        return graph.call_function(operator.getitem, (argument, slice(n, n + 1)))
+    return argument
+
+
+def _members_alias(node: fx.Node) -> bool:
+    """Whether it overwrites a storage that another place in its lists has too."""
+    given = (*node.args, *node.kwargs.values())
+    lists = [x for x in given if isinstance(x, list | tuple)]
+    others = [x for x in given if isinstance(x, fx.Node)]
+    places = Counter[int]()
+    for members in zip(*lists, strict=True):
+        nodes = (x for x in (*members, *others) if isinstance(x, fx.Node))
+        places.update(set().union(*map(storages_of, nodes)))
+    return any(places[storage] > 1 for x in written_by(node) for storage in storages_of(x))
+
+
+def part_aliased_lists(module: fx.GraphModule) -> None:
+    """Traced, a `_foreach` write reads all its lists first, where eager takes them in turn."""
+    for part in modules_in(module):
+        nodes = [x for x in part.graph.nodes if re.fullmatch(r"_foreach_\w+_", called(x))]
+        for node in (aliased := list(filter(_members_alias, nodes))):
+            targets: Any = node.args[0]
+            with part.graph.inserting_before(node):
+                for n in range(len(targets)):
+                    single = part.graph.node_copy(node)
+                    with part.graph.inserting_before(single):
+                        single.args = tuple(_member(part.graph, x, n) for x in node.args)
+                        single.kwargs = {
+                            k: _member(part.graph, x, n) for k, x in node.kwargs.items()
+                        }
+                node.replace_all_uses_with(part.graph.call_function(list, (targets,)))
+            part.graph.erase_node(node)
+        if aliased:
             part.recompile()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,17 @@ def _layout_in_memory(tensor: Tensor) -> Layout:
     return Layout(dtype, shape, strides, Index.of(tensor.data_ptr() // tensor.itemsize))
 
 
+def overlapping(
+    tensors: dict[int, Tensor], among: Container[int] | None = None
+) -> Iterator[tuple[int, int]]:
+    """Pairs that may share a byte, or just those of which one is `among` some."""
+    # A storage that was resized to nothing has no address.
+    for m, n in neighbours({n: x for n, x in tensors.items() if x.data_ptr()}):
+        if among is None or m in among or n in among:
+            if not _layout_in_memory(tensors[m]).apart_from(_layout_in_memory(tensors[n])):
+                yield m, n
+
+
 class OverlapCheck:
     """An input that a graph overwrites must share no memory with another input."""
 
@@ -69,13 +80,10 @@ class OverlapCheck:
         return any(map(operator.gt, ends, sorted(starts)[1:]))
 
     def compare_elements(self, args: Sequence[Any]) -> None:
-        # A storage that was resized to nothing has no address.
-        for m, n in neighbours({n: args[n] for n in self.tensors if args[n].data_ptr()}):
-            if m in self.written or n in self.written:
-                if not _layout_in_memory(args[m]).apart_from(_layout_in_memory(args[n])):
-                    raise UnfitArguments(
-                        f"{self.names[m]} and {self.names[n]} may overlap, and one is overwritten"
-                    )
+        for m, n in overlapping({n: args[n] for n in self.tensors}, self.written):
+            raise UnfitArguments(
+                f"{self.names[m]} and {self.names[n]} may overlap, and one is overwritten"
+            )
 
 
 def _integers(arg: Any) -> tuple[Any, ...]:
