@@ -197,6 +197,30 @@ def test_overlapping_inputs_may_lie_elsewhere_later(dynamic, mode):
     check(lambda row, rows: row.add_(1) + rows, a[0], a[:3], then=later, compile=compile)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_differentiable_inputs_that_overlap_only_in_a_later_call(dynamic):
+    def outcome(compile):
+        weight, run = torch.ones(12, requires_grad=True), compile(lambda a, b: a.mul_(2) + b)
+        for start in (6, 2):
+            x = weight * 1
+            (y := run(x[1:5], x[start : start + 4])).sum().backward()
+        return y.tolist(), weight.grad.tolist()
+
+    assert outcome(compiler(dynamic=dynamic)) == outcome(lambda fn: fn)
+
+
+def test_the_gradient_of_as_strided_follows_its_input():
+    def outcome(compile):
+        weight = torch.ones(12, requires_grad=True)
+        run = compile(lambda x: x.as_strided((2,), (2,), 5) * 2)
+        for start in (4, 5):
+            run((weight * 1)[start : start + 4]).sum().backward()
+        return weight.grad.tolist()
+
+    with pytest.warns(UserWarning, match="as_strided with an offset"):
+        assert outcome(compiler()) == outcome(lambda fn: fn)
+
+
 @pytest.mark.parametrize("alias", [lambda x: x.detach().view(torch.int32), torch.Tensor.detach])
 def test_inputs_that_torch_cannot_merge(alias):
     def outcome(compile):
@@ -212,6 +236,7 @@ def test_inputs_that_torch_cannot_merge(alias):
     [
         lambda a, b: torch._foreach_mul_([a, a], 2.0),
         lambda a, b: torch._foreach_add_([a, b], [b, a], alpha=2),
+        lambda a, b: torch._foreach_add_(self=[a, b], other=[b, a]),
         lambda a, b: torch._foreach_add_([a[:3], a[2:], b], [1.0, 2.0, 3.0]),
         lambda a, b: torch._foreach_mul_([b, a[:1], b], a[4].clone()),
     ],
@@ -230,7 +255,12 @@ def test_a_write_under_a_mask_keeps_the_strides(mode):
 
 
 @pytest.mark.parametrize(
-    "formula", [lambda k: (k * 6364136223846793005 + 7) % 1000, lambda k: k**2 * k // 2**60]
+    "formula",
+    [
+        lambda k: (k * 6364136223846793005 + 7) % 1000,
+        lambda k: k**2 * k // 2**60,
+        lambda k: (k + (2**63 - 6)) % 997,
+    ],
 )
 def test_integers_on_the_host_do_not_overflow(formula, mode):
     x = torch.zeros(2, device=mode)

@@ -237,6 +237,29 @@ def a_gradient_penalty(model, optimizer, step):
     return penalised
 
 
+@habit
+def a_running_total(model, optimizer, step):
+    total = torch.zeros(())
+
+    def summed(x):
+        loss = step(x)
+        total.add_(loss)
+        return total.detach().clone()
+
+    return summed
+
+
+@habit
+def a_second_pass_to_the_last_layer_alone(model, optimizer, step):
+    def distilled(x):
+        (hidden := model[0](x).sin()).square().sum().backward()
+        model[3](hidden).square().mean().backward(inputs=list(model[3].parameters()))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return distilled
+
+
 @pytest.mark.parametrize("body", HABITS)
 def test_habits_that_part_the_graph(body):
     follows_eager(OPTIMIZERS["sgd"], "cpu", body, steps=4)

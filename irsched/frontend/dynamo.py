@@ -16,6 +16,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 
 from irsched.cache.traces import Boxed, Compiled, cached_tracing
 from irsched.frontend.decompositions import decompositions
+from irsched.frontend.dynamo_nodes import differentiably_overwritten
 from irsched.frontend.fx import import_fx
 from irsched.frontend.hazards import hazard_in
 from irsched.frontend.masks import simplify_masks
@@ -26,7 +27,7 @@ from irsched.frontend.repairs import (
     overwritten_views_located,
     part_aliased_lists,
 )
-from irsched.frontend.shared_inputs import arrangement, merges_noticed
+from irsched.frontend.shared_inputs import merges_noticed, placement_check
 from irsched.frontend.symbols import Unsupported
 from irsched.options import Options
 from irsched.passes.pipeline import collector_paused
@@ -159,10 +160,10 @@ def backend(
                 raise
             _warn(reasons[0])
             return module.forward
-    expected = merged and arrangement(example_inputs)
+    fits = placement_check(example_inputs, merged, differentiably_overwritten(module))
 
     def run(*args: Any) -> Any:
-        if merged and arrangement(args) != expected:
+        if fits and not fits(args):
             return module(*args)
         try:
             return compiled(*args)

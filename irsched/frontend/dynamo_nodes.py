@@ -46,9 +46,21 @@ def written_by(node: fx.Node) -> Iterator[fx.Node]:
         or node.kwargs.get("inplace")
         or any(target is x for x in _ASSIGNING)
     ):
-        found += node.args[:1]
+        found += [*node.args[:1], node.kwargs.get("self"), node.kwargs.get("input")]
     if schema := schema_of(node):
         for n, argument in enumerate(schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 found += [*node.args[n : n + 1], node.kwargs.get(argument.name)]
     return (x for x in tree_leaves(found) if isinstance(x, fx.Node))
+
+
+def differentiably_overwritten(module: fx.GraphModule) -> list[int]:
+    """The inputs that have a history once overwritten. AOTAutograd writes them after the graph."""
+    calls = (x for x in module.graph.nodes if x.op in ("call_function", "call_method"))
+    written = set().union(*(storages_of(x) for call in calls for x in written_by(call)))
+    return [
+        n
+        for n, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if storages_of(node) & written
+        and any(x.requires_grad and not x.is_leaf for x in tensors_of(node))
+    ]

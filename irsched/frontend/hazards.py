@@ -72,6 +72,12 @@ def _cannot_be_undone(view: fx.Node, source: fx.Node) -> bool:
     return called(view) in _NOT_INVERTIBLE
 
 
+def _is_placed_in_an_input(node: fx.Node, inputs: Iterable[fx.Node]) -> bool:
+    """By an offset from the start of the storage, where that input may lie elsewhere next time."""
+    placed = called(node) == "as_strided" and (node.args[3:] or "storage_offset" in node.kwargs)
+    return bool(placed) and any(_share_memory(node, x) for x in inputs)
+
+
 def _unbacked(nodes: Iterable[fx.Node]) -> set[Any]:
     values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in nodes])
     return set(free_unbacked_symbols([x for x in values if isinstance(x, _SYMBOLIC)]))
@@ -105,9 +111,12 @@ def hazard_in(module: fx.GraphModule) -> str | None:
     through: dict[fx.Node, str] = {}  # the views that come by way of such a view
     detached: dict[fx.Node, fx.Node] = {}  # each view that has another base, and that base
     overwritten: set[int] = set()
+    inputs = module.graph.find_nodes(op="placeholder")
     for node in module.graph.nodes:
         if node.op not in ("call_function", "call_method"):
             continue
+        if _is_placed_in_an_input(node, inputs) and any(x.requires_grad for x in tensors_of(node)):
+            return "it takes a gradient through as_strided with an offset"
         bases: dict[int, fx.Node | None] = {}
         for target in written_by(node):
             base, storages = detached.get(target), storages_of(target)
@@ -126,7 +135,6 @@ def hazard_in(module: fx.GraphModule) -> str | None:
                 through[node] = view
             if base and _share_memory(source, node):
                 detached[node] = base
-    inputs = module.graph.find_nodes(op="placeholder")
     for node in inputs if overwritten else ():
         if storages_of(node) & overwritten and any(map(_overlaps_itself, tensors_of(node))):
             return "it writes to an input whose elements overlap"

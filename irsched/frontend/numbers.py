@@ -37,14 +37,11 @@ def _mentioned(importer: Importer, args: Any) -> frozenset[Symbol]:
 def _fits_64_bits(index: Index) -> bool:
     """Sums and products may wrap in a kernel and still end right, but a quotient's operand may not.
 
-    Memory bounds what is made of sizes. Any other integer may fill its 64 bits by itself.
+    Memory bounds modest products of sizes. Any other integer may fill its 64 bits by itself.
     """
-    return all(
-        (len(atoms) == abs(factor) == 1)
-        if any(symbol.signed for atom in atoms for symbol in atom.symbols)
-        else abs(factor) < 2**31
-        for atoms, factor in index.terms
-    )
+    if any(symbol.signed for symbol in index.symbols):
+        return [factor for _, factor in index.terms] == [1] and len(index.terms[0][0]) == 1
+    return all(abs(factor) < 2 ** (32 // max(1, len(atoms))) for atoms, factor in index.terms)
 
 
 @handles("python", "*")

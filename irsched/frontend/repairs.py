@@ -60,7 +60,8 @@ def _loses_strides(node: fx.Node, target: Any) -> bool:
     if not name.endswith("_"):  # as `+=`, an assignment and `inplace=True`
         keys = tree_leaves(node.args[1]) if name == "setitem" else []
         masks = (x for key in keys if isinstance(key, fx.Node) for x in tensors_of(key))
-        return not dense or any(x.dtype is torch.bool for x in masks)
+        listed = any(isinstance(key, bool) for key in keys)
+        return not dense or listed or any(x.dtype is torch.bool for x in masks)
     packet: Any = getattr(torch.ops.aten, name, None)
     if not packet or name in ("copy_", "requires_grad_"):
         return False
@@ -115,7 +116,7 @@ def part_aliased_lists(module: fx.GraphModule) -> None:
     for part in modules_in(module):
         nodes = [x for x in part.graph.nodes if re.fullmatch(r"_foreach_\w+_", called(x))]
         for node in (aliased := list(filter(_members_alias, nodes))):
-            targets: Any = node.args[0]
+            targets: Any = node.args[0] if node.args else node.kwargs["self"]
             with part.graph.inserting_before(node):
                 for n in range(len(targets)):
                     single = part.graph.node_copy(node)

@@ -6,13 +6,13 @@ first call. Dynamo guards on none of that.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._functorch._aot_autograd import runtime_wrappers
 
 from irsched.runtime.inputs import overlapping
@@ -21,11 +21,16 @@ _torch_finds = runtime_wrappers.compute_overlapping_inputs  # type: ignore[attr-
 
 
 def _plain(inputs: Sequence[Any]) -> dict[int, Tensor]:
-    kinds = (Tensor, nn.Parameter)
-    return {n: x for n, x in enumerate(inputs) if type(x) in kinds and x.layout == torch.strided}
+    """Those that have memory of their own, unlike a DTensor."""
+    return {
+        n: x
+        for n, x in enumerate(inputs)
+        if isinstance(x, Tensor) and x.layout == torch.strided
+        if type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    }
 
 
-def arrangement(inputs: Sequence[Any]) -> list[object]:
+def _arrangement(inputs: Sequence[Any]) -> list[object]:
     """Which inputs share a storage, and where they and their bases lie in it."""
     sharing: dict[int, dict[int, Tensor]] = {}
     for n, x in _plain(inputs).items():
@@ -57,3 +62,15 @@ def merges_noticed(inputs: Sequence[Any]) -> Iterator[set[int]]:
 
     with mock.patch.object(runtime_wrappers, _torch_finds.__name__, find):
         yield merged
+
+
+def placement_check(
+    inputs: Sequence[Any], merged: Collection[int], written_later: Collection[int]
+) -> Callable[[Sequence[Any]], bool] | None:
+    """Whether a later call's inputs lie as was traced, where a program cannot tell by itself."""
+    if merged:
+        expected = _arrangement(inputs)
+        return lambda args: _arrangement(args) == expected
+    if written_later:
+        return lambda args: not any(overlapping(_plain(args), written_later))
+    return None

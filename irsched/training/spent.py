@@ -1,13 +1,13 @@
 """Lets a loss outlive the graph that holds its backward pass, as in `return loss.item()`.
 
 Dynamo would end the graph before that pass, in case another one follows. But a tensor is spent if
-autograd has freed something that such a pass would need. It leaves the graph detached, and is given
+autograd has freed a step on each of its ways to a leaf. It leaves the graph detached, and is given
 a gradient that raises, as eager's does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -34,19 +34,22 @@ class _Spent(torch.autograd.Function):
         )
 
 
-def _history(tensor: Tensor) -> Iterator[Any]:
-    pending, seen = list[Any]([tensor.grad_fn]), set[Any]([None])
+def _is_cut_off(tensor: Tensor, blocks: Callable[[Any], bool]) -> bool:
+    """Whether each way from it to a leaf leads through a step that `blocks`."""
+    pending, seen = list[Any]([tensor.grad_fn]), set[Any]()
     while pending:
-        if (step := pending.pop()) not in seen:
+        if (step := pending.pop()) not in seen and not (step and blocks(step)):
             seen.add(step)
-            yield step
-            pending += (earlier for earlier, _ in step.next_functions)
+            if not (earlier := step and [x for x, _ in step.next_functions if x]):
+                return False
+            pending += earlier
+    return True
 
 
 def _is_freed(step: Any) -> bool:
     try:
         for name in dir(step):
-            if name.startswith("_saved_"):
+            if name.startswith(("_saved_", "saved_tensors")):
                 getattr(step, name)
     except RuntimeError:
         return True
@@ -54,8 +57,7 @@ def _is_freed(step: Any) -> bool:
 
 
 def _is_spent(node: fx.Node, passed: Collection[Any]) -> bool:
-    steps = _history(node.meta["example_value"])
-    return any(step in passed and _is_freed(step) for step in steps)
+    return _is_cut_off(node.meta["example_value"], lambda step: step in passed and _is_freed(step))
 
 
 def _validate_unspent(output: OutputGraph, results: list[Any], translator: Any) -> None:
@@ -77,7 +79,7 @@ def leads_nowhere(x: object) -> bool:
     """Whether no gradient can come through this input of a graph."""
     if not isinstance(x, Tensor) or not x.requires_grad:
         return True
-    return any(getattr(step, "_forward_cls", None) is _Spent for step in _history(x))
+    return _is_cut_off(x, lambda step: getattr(step, "_forward_cls", None) is _Spent)
 
 
 def detach_spent(module: fx.GraphModule) -> list[int]:

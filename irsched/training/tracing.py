@@ -27,6 +27,7 @@ from torch._dynamo.variables import torch as dynamo_torch
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.tensor import SymNodeVariable
 
+from irsched.frontend.dynamo_nodes import differentiably_overwritten
 from irsched.training.disguises import STANDS_FOR_NUMBER, is_watched
 from irsched.training.spent import detach_spent, leads_nowhere, spent_results_allowed, with_spent
 
@@ -142,7 +143,8 @@ class Reach:
         _keep_numbers_immutable(module, inputs)
         spent = detach_spent(module)
         results = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
-        if any(isinstance(x, Tensor) and x.grad_fn for x in results):
+        tracked = any(isinstance(x, Tensor) and x.grad_fn for x in results)
+        if tracked or differentiably_overwritten(module):
             if self.whole and not all(map(leads_nowhere, inputs)):
                 self.start_again_in_parts()  # the graph ends before a backward pass that it feeds
             if self.differentiates_twice:  # which torch cannot do to a compiled graph
