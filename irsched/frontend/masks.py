@@ -13,6 +13,8 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from irsched.frontend.recipes import recipe
+
 # The bias from which a key counts as hidden. For cuDNN, torch 2.11 writes False as -65504.
 _HIDING = {
     f"aten::_scaled_dot_product_{kind}{direction}": bias
@@ -38,14 +40,10 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 
 def _constant(module: fx.GraphModule, node: fx.Node) -> Tensor | None:
-    steps, pending = {node}, [node]
-    while pending:
-        if not _is_repeatable(step := pending.pop()):
-            return None
-        pending += (new := [x for x in step.all_input_nodes if x not in steps])
-        steps.update(new)
+    if not (steps := recipe(node, _is_repeatable)):
+        return None
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for step in sorted(steps):
+    for step in steps:
         copies[step] = graph.node_copy(step, copies.__getitem__)
     graph.output(copies[node])
     value = fx.Interpreter(module, graph=graph).run()
@@ -60,10 +58,10 @@ def _is_causal(bias: Tensor, lengths: list[Any], hiding: float) -> bool | None:
     if any(type(n) is not int or (n, n) != bias.shape[-2:] for n in lengths):
         return None
     future = torch.ones(lengths, dtype=torch.bool, device=bias.device).triu(1)
-    exact = (biased == future).all() and bias.masked_fill(
-        ~future, -torch.inf
-    ).max().item() <= hiding
-    return True if exact else None
+    if not (biased == future).all():
+        return None
+    mildest = bias.masked_fill(~future, -torch.inf).max().item()
+    return True if mildest <= hiding else None
 
 
 def _simplify(module: fx.GraphModule, node: fx.Node, schema: Any) -> None:

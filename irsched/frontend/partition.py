@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from irsched.frontend.importer import fake_of
 from irsched.frontend.masks import simplify_masks
+from irsched.frontend.recipes import recipe
 
 aten = torch.ops.aten
 SMALLER = range(4, 65)  # how many times, for an activation to be worth recomputing
@@ -29,20 +30,18 @@ def _bytes(node: fx.Node) -> int:
     return size if isinstance(size, int) else 0
 
 
-def _recipe(node: fx.Node, kept: Collection[fx.Node]) -> list[fx.Node]:
+def _is_cheap(node: fx.Node) -> bool:
+    if not isinstance(op := node.target, torch._ops.OpOverload):
+        return False
+    plain = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+    return (plain or op.is_view or op in _MOVES) and not op._schema.is_mutable
+
+
+def _pointwise_recipe(node: fx.Node, kept: Collection[fx.Node]) -> list[fx.Node]:
     """The pointwise steps, in order, that give `node` from what is kept, if any do."""
-    steps, pending = {node}, [node]
-    while pending:
-        op = (step := pending.pop()).target
-        if not isinstance(op, torch._ops.OpOverload) or len(steps) > MAX_RECIPE:
-            return []
-        plain = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
-        if not (plain or op.is_view or op in _MOVES) or op._schema.is_mutable:
-            return []
-        pending += (new := [x for x in step.all_input_nodes if x not in kept and x not in steps])
-        steps.update(new)
+    steps = recipe(node, _is_cheap, kept, MAX_RECIPE)
     computes = any(torch.Tag.pointwise in getattr(x.target, "tags", ()) for x in steps)
-    return sorted(steps) if computes else []
+    return steps if computes else []
 
 
 def _make_room(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
@@ -59,10 +58,10 @@ def _make_room(forward: fx.GraphModule, backward: fx.GraphModule, results: int) 
     missing = largest
     for node in sorted(set(saved) - set(returned[:results])):
         worthwhile = missing > 0 and (size := _bytes(node)) and largest // size in SMALLER
-        if worthwhile and kept[node].users and (recipe := _recipe(node, kept)):
+        if worthwhile and kept[node].users and (steps := _pointwise_recipe(node, kept)):
             twin, copies = kept.pop(node), dict(kept)
             with backward.graph.inserting_before(min(twin.users)):
-                for step in recipe:
+                for step in steps:
                     copies[step] = backward.graph.node_copy(step, copies.__getitem__)
             twin.replace_all_uses_with(copies[node])
             backward.graph.erase_node(twin)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from unittest import mock
 
@@ -54,9 +55,13 @@ def merges_noticed(inputs: Sequence[Any]) -> Iterator[set[int]]:
     """
     merged: set[int] = set()
 
-    def find(*args: Any) -> set[int]:
+    @cache  # torch asks once for each shared storage
+    def all_apart() -> bool:
         known = len(plain := _plain(inputs)) == sum(isinstance(x, Tensor) for x in inputs)
-        found = set() if known and not any(overlapping(plain)) else _torch_finds(*args)
+        return known and not any(overlapping(plain))
+
+    def find(*args: Any) -> set[int]:
+        found = set() if all_apart() else _torch_finds(*args)
         merged.update(found)
         return found
 
