@@ -74,7 +74,9 @@ def _inputs(graph: GraphOp, job: Job, rank: int) -> list[Any]:
         tensor = given.get(value, (random if dtype.is_floating_point else random > 0).to(dtype))
         tensor = tensor.to(layout.device or job.device)
         inputs.append(
-            conform(tensor, shape, numbers_of(layout.strides)) if tensor.shape == shape else tensor
+            conform(tensor, shape, numbers_of(layout.strides), tensor.dtype)
+            if tensor.shape == shape
+            else tensor
         )
     return inputs
 

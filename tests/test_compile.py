@@ -239,10 +239,50 @@ def test_inputs_that_torch_cannot_merge(alias):
         lambda a, b: torch._foreach_add_(self=[a, b], other=[b, a]),
         lambda a, b: torch._foreach_add_([a[:3], a[2:], b], [1.0, 2.0, 3.0]),
         lambda a, b: torch._foreach_mul_([b, a[:1], b], a[4].clone()),
+        lambda a, b: torch._amp_foreach_non_finite_check_and_unscale_([a, a], b[:1] * 0, b[1:2]),
     ],
 )
 def test_a_foreach_write_takes_its_tensors_in_turn(write):
     check(lambda a, b: (write(a, b), a + b)[1], torch.randn(5), torch.randn(5))
+
+
+FUSED_SGD = dict.fromkeys(["weight_decay", "momentum", "lr", "dampening"], 0.5) | dict.fromkeys(
+    ["nesterov", "maximize", "is_first_step"], False
+)
+
+
+@pytest.mark.filterwarnings("ignore:irsched leaves a graph to PyTorch")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda a, b, c: torch._foreach_addcmul_([a, b], [b, c], [c, c], c[:2] * 2),
+        lambda a, b, c: torch._fused_sgd_([a], [b], [c], **FUSED_SGD),
+    ],
+)
+def test_a_write_that_torch_cannot_trace_still_runs(write):
+    check(lambda *x: (write(*x), x[0] + 1)[1], *map(torch.clone, torch.randn(3, 5)))
+
+
+@pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x[:, ::2], lambda x: x[1:].T])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: x.bernoulli_(0.5),
+        lambda x: x.bernoulli_(x.sigmoid()),
+        lambda x: x.bernoulli(0.5),
+        lambda x: x.sigmoid().bernoulli(),
+        lambda x: torch.empty_like(x).bernoulli_(0.5),
+        lambda x: x.normal_(),
+        lambda x: x.exponential_(),
+        lambda x: F.dropout(x, 1.0),
+    ],
+)
+def test_strided_tensors_get_eagers_random_numbers(draw, view, mode):
+    check(lambda x: (draw(view(x)) + 1, torch.rand_like(x)), torch.randn(6, 8, device=mode))
+
+
+def test_huber_loss_has_the_dtype_of_its_input():
+    check(F.huber_loss, torch.ones(4).bfloat16(), torch.zeros(4))
 
 
 def test_a_write_under_a_mask_keeps_the_strides(mode):

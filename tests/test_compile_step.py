@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import pytest
 import torch
@@ -271,12 +271,13 @@ ENDINGS = {
     "a write": lambda loss, log: (loss.item(), loss.div_(2)),
     "a list": lambda loss, log: (log.append(loss.detach()), log[-1])[1],
 }
+ENDINGS["a deque"] = ENDINGS["a list"]
 
 
 @pytest.mark.parametrize("name", ENDINGS)
 def test_logging_after_the_update_leaves_one_graph(name):
     def body(model, optimizer, step):
-        log = []
+        log = deque(maxlen=9) if name == "a deque" else []
 
         def logged(x):
             loss = model(x).square().mean()
@@ -287,7 +288,7 @@ def test_logging_after_the_update_leaves_one_graph(name):
 
     programs = follows_eager(OPTIMIZERS["fused"], "cpu", body, steps=12)
     assert "backward" not in [x.graph.sym_name.data for x in programs]
-    assert sum("aten.mm" in x.ir for x in programs) == 1 + (name == "a list")
+    assert sum("aten.mm" in x.ir for x in programs) == 1 + (name in ("a list", "a deque"))
 
 
 @pytest.mark.parametrize("retained", [False, True])

@@ -463,6 +463,7 @@ def test_every_rule_and_decomposition_has_cases():
             function(*(x.clone() for x in tensors))
     seen = {name.removesuffix("_") for name in recorder.seen | set(NAMES)}
     seen |= {"_fused_rms_norm", "_fused_rms_norm_backward"}  # by rms_norm, but only on CUDA
+    seen.add("native_dropout")  # among the random fills of test_compile.py
     assert not {name.removesuffix("_") for name in wanted} - seen
 
 

@@ -300,8 +300,9 @@ class _Emitter:
             self.bind_symbols(value)
         for value in filter(is_tensor, call.fresh):
             layout, name = layout_of(value), self.variables[value]
-            if layout.rank and self.is_used(value):
-                self.lines.append(f"{name} = conform({name}, {text.geometry(layout)})")
+            if self.is_used(value) and (layout.rank or not call.target.startswith("aten.")):
+                dtype = f"torch.{layout.dtype.torch_name}"
+                self.lines.append(f"{name} = conform({name}, {text.geometry(layout)}, {dtype})")
 
     @staticmethod
     def is_used(value: SSAValue) -> bool:

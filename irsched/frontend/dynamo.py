@@ -15,6 +15,7 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOu
 from torch._functorch._aot_autograd.schemas import OutputType
 
 from irsched.cache.traces import Boxed, Compiled, cached_tracing
+from irsched.frontend.autocast import note_autocast
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.dynamo_nodes import differentiably_overwritten
 from irsched.frontend.fx import import_fx
@@ -22,6 +23,7 @@ from irsched.frontend.hazards import hazard_in
 from irsched.frontend.masks import simplify_masks
 from irsched.frontend.partition import partition
 from irsched.frontend.repairs import (
+    draw_into_new_tensors,
     hide_collectives_from_autograd,
     keep_strides_through_writes,
     overwritten_views_located,
@@ -42,6 +44,7 @@ _REFUSALS = {
     "mutation on a view chain": "it writes through as_strided of a view",
     "views with different dtypes": "it writes to inputs that overlap and differ in dtype",
     "non-differentiable view input": "it writes to inputs that overlap, and one is detached",
+    "no fake impl or Meta kernel": "torch cannot trace one of its operators",
 }
 
 
@@ -134,6 +137,8 @@ def backend(
     if reason := hazard_in(module):
         _warn(reason)
         return module.forward
+    note_autocast(module)
+    draw_into_new_tensors(module)
     part_aliased_lists(module)
     keep_strides_through_writes(module)
     if any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):

@@ -117,6 +117,15 @@ def hazard_in(module: fx.GraphModule) -> str | None:
             continue
         if _is_placed_in_an_input(node, inputs) and any(x.requires_grad for x in tensors_of(node)):
             return "it takes a gradient through as_strided with an offset"
+        if called(node).startswith("_foreach_addc"):  # which torch cannot trace
+            scalars = (*node.args[3:], node.kwargs.get("scalars"))
+            if any(
+                x.dim()
+                for given in scalars
+                if isinstance(given, fx.Node)
+                for x in tensors_of(given)
+            ):
+                return f"{called(node)} takes its scalars from a tensor"
         bases: dict[int, fx.Node | None] = {}
         for target in written_by(node):
             base, storages = detached.get(target), storages_of(target)

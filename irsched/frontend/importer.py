@@ -21,6 +21,7 @@ from irsched.dialects.index import Index, Symbol
 from irsched.dialects.irs import source_location
 from irsched.dialects.layout import Layout
 from irsched.dialects.types import OBJECT, IntType, TensorType
+from irsched.frontend.autocast import casts_around
 from irsched.frontend.builder import Builder, Ref, Storage, Write
 from irsched.frontend.symbols import Symbols, Unsupported
 
@@ -127,6 +128,7 @@ class Importer:
         self.bound_values: dict[int, Any] = {}
         self.mentions: dict[SSAValue, frozenset[Symbol]] = {}  # the symbols behind each object
         self.write_backs: dict[Storage, tuple[Ref, Ref]] = {}  # by the source's storage
+        self.casts: dict[str, Any] = {}  # around the current node
 
     def run(self, aliases: Collection[int]) -> Imported:
         """The outputs `aliases` may be the inputs that they were copied into."""
@@ -217,6 +219,7 @@ class Importer:
                 return args[0]
             elif node.op == "call_function":
                 self.locate(node)
+                self.casts = casts_around(node)
                 fake_args, fake_kwargs = fx.node.map_arg(
                     (node.args, node.kwargs), fakes.__getitem__
                 )
@@ -285,6 +288,8 @@ class Importer:
     ) -> Any:
         """A call whose results are all new."""
         self.symbols.bind_sizes(leaves(fake), "u")
+        if casts := self.casts.get(target.removesuffix(".default")):
+            target, args = "irsched.autocast", [target, casts, *args]
         keywords = {name: self.literals(value) for name, value in kwargs.items()}
         returns = map_leaves(self.result_type, fake)
         results = self.builder.call(target, self.literals(args), keywords, returns, effects)

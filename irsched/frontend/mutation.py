@@ -229,7 +229,11 @@ def _random_fill(importer: Importer, op: Operation) -> Any:
     reads_self = op.target is torch.ops.aten.bernoulli.default
     if reads_self or "out" in op.target._overloadname or not layout.is_injective:
         return NotImplemented
-    return _in_place(importer, op, importer.builder.empty(layout))
+    # Which element gets which number depends on the strides of the tensor that eager fills.
+    filled = replace(op.args[0].layout, offset=ZERO) if importer.functional else layout
+    if filled.same_elements(layout) or not filled.is_injective:
+        return _in_place(importer, op, importer.builder.empty(layout))
+    return importer.builder.clone(_in_place(importer, op, importer.builder.empty(filled)), layout)
 
 
 _FOREACH = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections import Counter
 from contextlib import AbstractContextManager
@@ -28,6 +27,7 @@ from irsched.frontend.dynamo_nodes import (
 )
 
 _IN_PLACE_COLLECTIVE = re.compile(r'_functional_collectives\.py", line \d+, in \w+_inplace\b')
+_WRITES_A_LIST = re.compile(r"_foreach_\w+_|_amp_foreach_\w+_")
 auto_functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
 _traced_slice = auto_functionalize.try_use_slice
 _traced_views = auto_functionalize.write_view_information_to_args
@@ -90,13 +90,21 @@ def keep_strides_through_writes(module: fx.GraphModule) -> None:
             part.recompile()
 
 
-def _member(graph: fx.Graph, argument: Any, n: int) -> Any:
+def draw_into_new_tensors(module: fx.GraphModule) -> None:
+    """Traced, `x.bernoulli(p)` looks like `x.bernoulli_(p)`, but eager's result is contiguous."""
+    for part in modules_in(module):
+        calls = (x for x in part.graph.nodes if x.op.startswith("call") and not any(written_by(x)))
+        for node in (draws := [x for x in calls if called(x) == "bernoulli"]):
+            with part.graph.inserting_before(node):
+                source = node.all_input_nodes[0]
+                node.replace_input_with(source, part.graph.call_method("contiguous", (source,)))
+        if draws:
+            part.recompile()
+
+
+def _member(argument: Any, n: int) -> Any:
     """What a `_foreach` call on its nth tensors alone takes."""
-    if isinstance(argument, list | tuple):
-        return [argument[n]]
-    if isinstance(argument, fx.Node) and any(x.dim() for x in tensors_of(argument)):
-        return graph.call_function(operator.getitem, (argument, slice(n, n + 1)))
-    return argument
+    return [argument[n]] if isinstance(argument, list | tuple) else argument
 
 
 def _members_alias(node: fx.Node) -> bool:
@@ -114,17 +122,14 @@ def _members_alias(node: fx.Node) -> bool:
 def part_aliased_lists(module: fx.GraphModule) -> None:
     """Traced, a `_foreach` write reads all its lists first, where eager takes them in turn."""
     for part in modules_in(module):
-        nodes = [x for x in part.graph.nodes if re.fullmatch(r"_foreach_\w+_", called(x))]
+        nodes = [x for x in part.graph.nodes if _WRITES_A_LIST.fullmatch(called(x))]
         for node in (aliased := list(filter(_members_alias, nodes))):
             targets: Any = node.args[0] if node.args else node.kwargs["self"]
             with part.graph.inserting_before(node):
                 for n in range(len(targets)):
                     single = part.graph.node_copy(node)
-                    with part.graph.inserting_before(single):
-                        single.args = tuple(_member(part.graph, x, n) for x in node.args)
-                        single.kwargs = {
-                            k: _member(part.graph, x, n) for k, x in node.kwargs.items()
-                        }
+                    single.args = tuple(_member(x, n) for x in node.args)
+                    single.kwargs = {k: _member(x, n) for k, x in node.kwargs.items()}
                 node.replace_all_uses_with(part.graph.call_function(list, (targets,)))
             part.graph.erase_node(node)
         if aliased:

@@ -105,7 +105,8 @@ class Restride:
         for n, layout, strides in self.expected:
             if args[n] is not None and args[n].stride() != strides:
                 sizes = [evaluate(x, values.__getitem__) for x in layout.shape + layout.strides]
-                args[n] = conform(args[n], tuple(sizes[: layout.rank]), tuple(sizes[layout.rank :]))
+                shape, steps = tuple(sizes[: layout.rank]), tuple(sizes[layout.rank :])
+                args[n] = conform(args[n], shape, steps, args[n].dtype)
 
 
 class TypeCheck:
@@ -163,7 +164,7 @@ class TypeCheck:
             if not has_strides(args[n], strides):
                 if n in self.written or not value.layout.is_injective:
                     raise self.refusal(n, args[n])
-                args[n], unchanged = conform(args[n], shape, strides), False
+                args[n], unchanged = conform(args[n], shape, strides, args[n].dtype), False
         return unchanged
 
     def refusal(self, n: int, arg: object) -> UnfitArguments:

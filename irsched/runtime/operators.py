@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import operator as builtin
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from irsched.dialects.errors import IRError
 from irsched.runtime.philox import philox_state
@@ -29,12 +31,20 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
+def _autocast(target: str, casts: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Torch watches a graph's first call with a dispatch mode, below which nothing is cast.
+    with _disable_current_modes(), ExitStack() as stack:
+        for device, dtype in casts:
+            stack.enter_context(torch.autocast(device, dtype))
+        return operator(target)(*args, **kwargs)
+
+
 # Torch's Python bindings of these take less than half the time of `torch.ops`.
-_BINDINGS = {
+_BINDINGS: dict[str, Callable[..., Any]] = {
     f"aten.{name}.{overload}": getattr(torch, name)
     for name in ("mm", "addmm", "bmm", "baddbmm")
     for overload in ("default", "out")
-} | {"irsched.philox_state": philox_state}
+} | {"irsched.philox_state": philox_state, "irsched.autocast": _autocast}
 
 
 def operator(target: str) -> Callable[..., Any]:

@@ -42,10 +42,12 @@ def has_strides(tensor: Tensor, strides: Sizes) -> bool:
     return not tensor.numel() or all(size == 1 or a == b for size, a, b in steps)
 
 
-def conform(tensor: Tensor, sizes: Sizes, strides: Sizes) -> Tensor:
+def conform(tensor: Tensor, sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> Tensor:
     """Kernels count on the layout that tracing predicted, which an operator need not give."""
     if tensor is None:  # a result that the operator was told not to compute
         return tensor
+    if tensor.dtype is not dtype:
+        tensor = tensor.to(dtype)
     if tensor.shape != sizes:
         if tensor.numel() and 0 not in sizes:
             raise RuntimeError(f"expected a tensor of shape {sizes}, not {tuple(tensor.shape)}")

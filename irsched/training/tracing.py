@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -178,11 +179,11 @@ class Tracer:
         self.run = torch.compile(entry, backend=reach.backend, options=options or None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        lists: list[tuple[list[Any], int]] = []
+        lists: list[tuple[Sized, int]] = []
 
         def wrap(builder: VariableBuilder, value: Any) -> Any:
             """Dynamo would trace the whole step again for each length of a list of losses."""
-            if type(value) is list:
+            if type(value) in (list, deque):
                 if len(value) >= self.grown.get(id(value), math.inf):
                     _break_graph("irsched leaves a list that grows to Python")
                 lists.append((value, len(value)))
