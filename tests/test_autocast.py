@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+import irsched
 from against_eager import check
 
 
@@ -42,14 +43,26 @@ def square(x: Tensor) -> Tensor:
 square.register_fake(torch.empty_like)
 
 
+library = torch.library.Library("autocast_test", "FRAGMENT")
+library.define("composite.named(Tensor x) -> Tensor")
+library.impl("composite.named", plain, "CompositeImplicitAutograd")
+
+
+@torch.compiler.allow_in_graph
+def hidden(x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return plain(x)
+
+
 def blocks(x):
     before = plain(x)
     with torch.autocast(x.device.type, torch.float16):
         inside = plain(x), ruled(x), checkpoint(lambda y: plain(y).sin(), x, use_reentrant=False)
+        nested = torch.ops.autocast_test.composite(x), hidden(x), plain(x) * 2
         write(written := x.detach().clone())
         with torch.autocast(x.device.type, enabled=False):
             off = plain(x)
-    return before, inside, written, off, plain(x * 2)
+    return before * 3, inside, nested, written, off, plain(x * 2)
 
 
 @pytest.mark.parametrize("outside", [False, True])
@@ -57,6 +70,11 @@ def test_blocks_in_and_around_a_graph(outside, mode):
     with torch.autocast(mode, torch.bfloat16, enabled=outside):
         check(blocks, torch.randn(4, device=mode), twice=True)
         assert torch.is_autocast_enabled(mode) == outside
+
+
+def test_lowering_keeps_the_blocks(mode):
+    x = torch.randn(4, device=mode)
+    check(blocks, x, compile=lambda fn: irsched.lower(fn, (x,)))
 
 
 def test_the_backward_pass_is_outside_the_block():

@@ -133,6 +133,21 @@ def test_gradients_accumulate_between_calls():
     follows_eager(Adam, "cpu", body, steps=7)
 
 
+@not_interpreted
+def test_nesterov_leaves_the_gradients_as_eager_does(mode):
+    def body(model, optimizer, step):
+        return lambda x: (model(x).abs().mean().backward(), optimizer.step())
+
+    for foreach in (None, True):
+        options = {"momentum": 0.9, "nesterov": True, "foreach": foreach}
+        follows_eager(lambda x, given=options: SGD(x, 0.01, **given), mode, body)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_may_be_listed_twice():
+    follows_eager(lambda x: Adam(list(x) * 2, 0.1), "cpu")
+
+
 def test_another_optimizer_runs_beside_the_graph():
     follows_eager(RMSprop, "cpu")
 

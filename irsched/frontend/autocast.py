@@ -2,56 +2,48 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
+from torch._library.utils import is_builtin
+from torch.fx import traceback as fx_traceback
 
-from irsched.frontend.dynamo_nodes import called, schema_of, tensors_of
-
-_KEY = "irsched_autocast"  # among the annotations that tracing hands on to ATen's nodes
+_KEY = "irsched_autocast"  # among the annotations that tracing puts on nodes
 _RULES = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 
-def _note(node: fx.Node, name: str) -> None:
-    devices = {x.device.type for source in node.all_input_nodes for x in tensors_of(source)}
-    casts = [
-        (device, torch.get_autocast_dtype(device))
-        for device, rule in _RULES.items()
-        if device in devices and torch.is_autocast_enabled(device)
-        # A rule of its own casts the arguments, and turns autocast off.
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, rule)
-    ]
-    if casts:
-        node.meta["custom"] = node.meta.get("custom", {}) | {_KEY: (name, casts)}
+def _casts_for(op: Any) -> list[tuple[str, torch.dtype]]:
+    with torch.overrides.enable_reentrant_dispatch():  # a mode runs with autocast off
+        return [
+            (device, torch.get_autocast_dtype(device))
+            for device, rule in _RULES.items()
+            # A rule of its own casts the arguments, and turns autocast off.
+            if torch.is_autocast_enabled(device) and not op.has_kernel_for_dispatch_key(rule)
+        ]
 
 
-def _follow(module: fx.GraphModule) -> None:
-    entered: dict[fx.Node, Any] = {}
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            if isinstance(part := getattr(module, node.target, None), fx.GraphModule):
-                _follow(part)
-        elif schema := schema_of(node):
-            if not schema.name.startswith(("aten::", "prims::", "irsched::", "_c10d")):
-                _note(node, f"{schema.name}.{schema.overload_name}".rstrip("."))
-        elif node.op == "call_function" and "autocast" in called(node):
-            entered[node] = node.target(*fx.node.map_arg(node.args, entered.__getitem__))
+def autocast_noted(outermost: Any) -> AbstractContextManager[object]:
+    """Surrounds tracing. `outermost` is the class of the first dispatch mode to see each call."""
+    dispatch = outermost.__torch_dispatch__
 
+    def noting(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+        custom = isinstance(op, torch._ops.OpOverload) and not is_builtin(op)
+        if not (custom and (casts := _casts_for(op))):
+            return dispatch(mode, op, *args, **kwargs)
+        with fx_traceback.annotate({_KEY: {str(op): casts}}):
+            return dispatch(mode, op, *args, **kwargs)
 
-def note_autocast(module: fx.GraphModule) -> None:
-    """Takes a graph from Dynamo, and repeats its changes to autocast to learn what holds where."""
-    with ExitStack() as restored:
-        for device in _RULES:
-            restored.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
-            restored.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
-        _follow(module)
+    return mock.patch.object(outermost, "__torch_dispatch__", noting)
 
 
 def casts_around(node: fx.Node) -> dict[str, Any]:
     """By operator, the devices and dtypes of the autocast in which this traced node calls it."""
-    noted = node.meta.get("custom", {}).get(_KEY)
-    if not noted or node.meta.get("partitioner_tag") == "is_backward":
+    # Tracing takes the backward pass to run in the forward pass's autocast, which eager has left.
+    tag = node.meta.get("partitioner_tag")
+    if tag == "is_backward" or (not tag and node.meta.get("autograd_backward")):
         return {}
-    return {noted[0].replace("::", "."): noted[1]}
+    casts: dict[str, Any] = node.meta.get("custom", {}).get(_KEY, {})
+    return casts

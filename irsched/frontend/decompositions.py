@@ -131,10 +131,6 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
     return x * 0, torch.zeros_like(x, dtype=torch.bool)
 
 
-def _in_dtype_of_input(loss: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
-    return loss(x, *args).to(x.dtype)
-
-
 def _by_copy(functional: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Only `lower` meets in-place operators: torch.compile has made them functional."""
     return x.copy_(functional(x, *args, **kwargs))
@@ -182,7 +178,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         for compare in (getattr(aten, name).Scalar, getattr(aten, name).Tensor):
             table[compare] = partial(_in_default_dtype, compare)
     table[aten.native_dropout.default] = _dropout
-    table[aten.huber_loss.default] = partial(_in_dtype_of_input, found[aten.huber_loss.default])
     table[aten._log_softmax.default] = _log_softmax
     table[aten._log_softmax_backward_data.default] = _log_softmax_backward
     table[aten.nll_loss_backward.default] = _nll_loss_backward

@@ -13,9 +13,10 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch._aot_autograd.schemas import OutputType
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from irsched.cache.traces import Boxed, Compiled, cached_tracing
-from irsched.frontend.autocast import note_autocast
+from irsched.frontend.autocast import autocast_noted
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.dynamo_nodes import differentiably_overwritten
 from irsched.frontend.fx import import_fx
@@ -137,7 +138,6 @@ def backend(
     if reason := hazard_in(module):
         _warn(reason)
         return module.forward
-    note_autocast(module)
     draw_into_new_tensors(module)
     part_aliased_lists(module)
     keep_strides_through_writes(module)
@@ -147,6 +147,7 @@ def backend(
         progress("compiling"),
         # Or checkpointed dropout on a GPU would draw from generators of its own, unlike eager.
         torch._functorch.config.patch(graphsafe_rng_functionalization=False),
+        autocast_noted(FunctionalTensorMode),
         overwritten_views_located(),
         merges_noticed(example_inputs) as merged,
         cached_tracing(module, example_inputs, settings) as cached,

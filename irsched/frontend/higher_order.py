@@ -21,6 +21,7 @@ from irsched.dialects.collectives import Collective
 from irsched.dialects.errors import IRError, place
 from irsched.dialects.graph import producer_of
 from irsched.dialects.index import Index
+from irsched.dialects.types import layout_of
 from irsched.frontend.builder import Ref, Write
 from irsched.frontend.dynamo_nodes import modules_in
 from irsched.frontend.importer import Importer, Operation, handles, name_of
@@ -108,6 +109,21 @@ def _own_copy(importer: Importer, ref: Ref | None, fake: Tensor | None) -> Ref |
     )
 
 
+def _moved(tree: Tree, originals: list[Any], copies: list[Any]) -> Tree:
+    """An argument that is only read sees what the operator writes to the same memory."""
+
+    def moved(x: Any) -> Any:
+        for old, new in zip(originals, copies, strict=True):
+            if isinstance(x, Ref) and old and x.storage is old.storage:
+                if x.layout == old.layout:
+                    return new
+                if new.layout == old.layout == layout_of(old.storage.version):
+                    return new.seen_as(x.layout) if old.layout.is_dense else x
+        return x
+
+    return map_leaves(moved, tree)
+
+
 def _call_in_place(
     importer: Importer, op: Operation, kwargs: dict[str, Any], updated: list[Any]
 ) -> Any:
@@ -167,7 +183,7 @@ def _auto_functionalized_v2(importer: Importer, op: Operation) -> Any:
         base = info and bases[info.base_index]
         return base and importer.view(base, fakes[info.base_index], info.regenerate_view(fakes))
 
-    kwargs = {name: op.kwargs[name] for name in fake_kwargs}
+    kwargs = {name: _moved(op.kwargs[name], op.kwargs["_all_bases"], bases) for name in fake_kwargs}
     kwargs |= {name: map_leaves(regenerated, info) for name, info in views.items()}
     return _call_in_place(importer, op, kwargs, bases)
 

@@ -288,7 +288,7 @@ class Importer:
     ) -> Any:
         """A call whose results are all new."""
         self.symbols.bind_sizes(leaves(fake), "u")
-        if casts := self.casts.get(target.removesuffix(".default")):
+        if casts := self.casts.get(target):
             target, args = "irsched.autocast", [target, casts, *args]
         keywords = {name: self.literals(value) for name, value in kwargs.items()}
         returns = map_leaves(self.result_type, fake)

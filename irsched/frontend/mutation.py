@@ -74,9 +74,9 @@ def _beyond_the_model(importer: Importer, op: Operation) -> None:
     raise Unsupported(f"{op.target} changes tensors in a way that the graph does not show")
 
 
-@handles("aten", "set_")
+@handles("aten", "set_ shallow_copy_data_")
 def _set(importer: Importer, op: Operation) -> Ref:
-    if op.target is not torch.ops.aten.set_.source_Tensor:
+    if op.target._overloadname not in ("source_Tensor", "default") or len(op.args) != 2:
         raise Unsupported(f"{op.target} takes a raw storage")
     old, new = op.args
     if old.storage.input is not None and old.layout == layout_of(old.storage.version):

@@ -11,10 +11,11 @@ from torch import Tensor, fx
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._prims.rng_prims import run_with_rng_state
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
-from irsched.frontend.importer import fake_of
+from irsched.frontend.autocast import casts_around
+from irsched.frontend.importer import fake_of, name_of
 from irsched.frontend.masks import simplify_masks
 from irsched.frontend.recipes import recipe
 
@@ -99,6 +100,29 @@ def _describe_repeated_draws(backward: fx.GraphModule) -> None:
             node.meta["val"] = draw(*args, **kwargs)
 
 
+def _storage(node: Any) -> object:
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return (
+        value.untyped_storage()._cdata
+        if isinstance(value, Tensor) and torch._C._has_storage(value)
+        else node
+    )
+
+
+def _equal_calls_may_merge(joint: fx.GraphModule, results: int) -> bool:
+    """Whether torch's way of merging them is safe."""
+    for node in joint.graph.nodes:
+        if "c10d" in getattr(node.target, "namespace", ""):
+            return False  # a rank with other graphs starts equal collectives one by one
+        if casts_around(node) or "auto_functionalized" in name_of(node.target):
+            return False  # it sees no autocast, and such a call may count on separate arguments
+    # It keeps returned tensors apart, unless each is one of a call's several results.
+    returned = set(map(_storage, tree_leaves(joint.graph.output_node().args)[:results]))
+    parts = joint.graph.find_nodes(op="call_function", target=operator.getitem)
+    calls = {x.all_input_nodes[0] for x in parts if _storage(x) in returned}
+    return len(calls) == len({call.target for call in calls})
+
+
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # Autograd detaches each result that it saves, and torch recomputes nothing past a detach.
     for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
@@ -108,9 +132,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         joint.graph.erase_node(node)
     _protect_overwritten(joint)
     simplify_masks(joint)
-    # Torch would merge equal collectives, which a rank with other graphs starts one by one.
-    communicates = any("c10d" in getattr(x.target, "namespace", "") for x in joint.graph.nodes)
-    with config.patch(cse=config.cse and not communicates):
+    with config.patch(cse=config.cse and _equal_calls_may_merge(joint, kwargs["num_fwd_outputs"])):
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     _describe_repeated_draws(backward)
     _make_room(forward, backward, kwargs["num_fwd_outputs"])

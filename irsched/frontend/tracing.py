@@ -16,13 +16,14 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx import traceback as fx_traceback
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, make_fx
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from irsched.dialects.errors import IRError
+from irsched.frontend.autocast import autocast_noted
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.distributed_calls import TRACEABLE, call_traceably
 from irsched.frontend.importer import LIBRARY
@@ -173,7 +174,12 @@ def trace(function: Callable[..., Any], args: Sequence[Any], owner: object) -> f
             results = function(*inputs)
         return tree_map_only(Tensor, watcher.stand_in, results)
 
-    with torch.no_grad(), fx_traceback.preserve_node_meta(), _state_kept(owner):
+    with (
+        torch.no_grad(),
+        fx_traceback.preserve_node_meta(),
+        autocast_noted(ProxyTorchDispatchMode),
+        _state_kept(owner),
+    ):
         module: fx.GraphModule = make_fx(
             watched, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True
         )(*args)

@@ -91,22 +91,23 @@ def _integers(arg: Any) -> tuple[Any, ...]:
 
 
 class Restride:
-    """For a backward graph. Saved tensors pass through hooks, so nothing guards their strides."""
+    """For a backward graph. Saved tensors pass through hooks, so nothing guards their layout."""
 
     def __init__(self, interface: Interface) -> None:
         self.sources = interface.binders
         layouts = [(n, x.layout) for n, x in enumerate(interface.inputs) if x.layout and x.used]
         self.expected = [
-            (n, x, None if x.symbols else tuple(k.value for k in x.strides)) for n, x in layouts
+            (n, x, None if x.symbols else tuple(k.value for k in x.strides), torch_dtype(x.dtype))
+            for n, x in layouts
         ]
 
     def __call__(self, args: list[Any]) -> None:
         values: dict[Atom, int] = {x: _integers(args[n])[at] for x, n, at in self.sources}
-        for n, layout, strides in self.expected:
-            if args[n] is not None and args[n].stride() != strides:
+        for n, layout, strides, dtype in self.expected:
+            if (x := args[n]) is not None and (x.stride() != strides or x.dtype is not dtype):
                 sizes = [evaluate(x, values.__getitem__) for x in layout.shape + layout.strides]
                 shape, steps = tuple(sizes[: layout.rank]), tuple(sizes[layout.rank :])
-                args[n] = conform(args[n], shape, steps, args[n].dtype)
+                args[n] = conform(x, shape, steps, dtype)
 
 
 class TypeCheck:

@@ -48,9 +48,13 @@ def _sgd(slots: list[Slot], weights: Tensors, grads: Tensors, group: Table) -> N
             else:
                 buffer = _local(state["momentum_buffer"])
                 buffers.append(buffer.mul_(momentum).add_(grad * (1 - group["dampening"])))
-        grads = (
-            _foreach_add(grads, _foreach_mul(buffers, momentum)) if group["nesterov"] else buffers
-        )
+        by_default = group["foreach"] is None and not group["fused"] and weights[0].is_cuda
+        if not group["nesterov"]:
+            grads = buffers
+        elif group["foreach"] or by_default:  # torch's overwrites the gradients then
+            torch._foreach_add_(grads, _foreach_mul(buffers, momentum))
+        else:
+            grads = _foreach_add(grads, _foreach_mul(buffers, momentum))
     torch._foreach_sub_(weights, _foreach_mul(grads, group["lr"]))
 
 
@@ -100,6 +104,7 @@ def is_stock(optimizer: Optimizer) -> bool:
     grads = [weight.grad for weight in weights if weight.grad is not None]
     return (
         type(optimizer) in _UPDATES
+        and len(set(weights)) == len(weights)
         and not hasattr(optimizer, "found_inf")  # a GradScaler's, for a fused step
         and not any(group["differentiable"] for group in optimizer.param_groups)
         and not any(grad.is_sparse or grad.is_complex() for grad in grads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +10,13 @@ from irsched.dialects.dtypes import I32, I64
 from irsched.dialects.index import ONE, Index
 from irsched.dialects.layout import loops_over
 from irsched.dialects.nest import Nest, Store
+from irsched.dialects.ranges import less
 from irsched.dialects.scalar import Scalar, cast
 from irsched.passes.lowering.movement import AdvancedIndex, checked_address, index_at
 from irsched.passes.lowering.pointwise import is_number
 from irsched.passes.lowering.rule import Position, Tensor, element, replaced, require, rule
+
+WARP = 32
 
 
 def _scattered(
@@ -38,6 +42,9 @@ def _index_put(
     unsafe: bool = False,
 ) -> Nest:
     chosen = AdvancedIndex(x, indices)
+    # Torch adds up short rows in 32 bits, where atomics would round each term.
+    row = math.prod((n for dim, n in enumerate(x.shape) if dim not in chosen.tensors), start=ONE)
+    require(not accumulate or x.dtype.bytes > 2 or less(WARP, row))
     spare = [Index.of(0)] * values.rank  # values may have more leading dimensions, of size one
     return _scattered(
         x,
