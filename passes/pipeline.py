@@ -6,6 +6,7 @@ import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline
@@ -67,6 +68,7 @@ DEFAULT: tuple[type[GraphPass], ...] = (
 )
 _OTHERS: tuple[type[GraphPass], ...] = (AddControlDeps, Shuffle)
 PASSES = {kind.name: kind for kind in DEFAULT + _OTHERS}
+_type_hints = cache(get_type_hints)
 
 
 @contextmanager
@@ -103,7 +105,7 @@ def _instances(spec: ArgSpec, defaults: Mapping[str, Any]) -> list[GraphPass]:
         raise IRError(unknown("pass", spec.name, ["default", *PASSES]))
     classes = DEFAULT if spec.name == "default" else (PASSES[spec.name],)
     fields = {kind: [field.name for field in dataclasses.fields(kind)] for kind in classes}
-    types = {name: get_type_hints(kind)[name] for kind in classes for name in fields[kind]}
+    types = {name: _type_hints(kind)[name] for kind in classes for name in fields[kind]}
     settings = dict(defaults)
     for spelled, values in spec.parameters.items():
         if (name := spelled.replace("-", "_")) not in types:

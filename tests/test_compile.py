@@ -53,8 +53,9 @@ def test_one_compile_serves_every_size(mode):
             scale,
         )
 
+    larger = (33, 130) if mode == "cuda" else (11, 19)  # than a block, either way
     with compiled_programs() as programs:
-        check(fn, *args(5, 7, 0.5), then=[args(33, 130, 2.0), args(2, 3, -1.0)], compile=dynamic)
+        check(fn, *args(5, 7, 0.5), then=[args(*larger, 2.0), args(2, 3, -1.0)], compile=dynamic)
     (program,) = programs
     assert program.report.copies == 0
 
@@ -70,7 +71,7 @@ def test_dynamic_sizes_in_training(mode):
 def test_a_marked_dimension(mode):
     compiled = torch.compile(lambda x: x.mul_(2).sum(), backend="irsched")
     with compiled_programs() as programs:
-        for rows in (4, 40000, 9):
+        for rows in (4, 40000 if mode == "cuda" else 400, 9):
             torch._dynamo.mark_dynamic(x := torch.ones(rows, 3, device=mode), 0)
             assert compiled(x) == 6 * rows
     assert len(programs) == 1

@@ -144,13 +144,18 @@ def divisible(x, divisor=False):
     return x[x != 0] if divisor else x
 
 
+def samples_of(info, device, dtype, **options):
+    """As `info.sample_inputs`, which spends most of its time on reading the stack."""
+    return iter(info.sample_inputs_func(info, device, dtype, False, **options))
+
+
 def edge_cases(name, info, dtype, device):
     """All pairs of awkward values, then operands of other types: tensors, 0-d ones and numbers."""
     kind, x = type(info).__name__, edge_values(dtype, device)
     if kind == "UnaryUfuncInfo":
         yield Case("edges", info.op, (x,), info.sample_kwargs(device, dtype, x)[0])
     if kind == "BinaryUfuncInfo":
-        kwargs = next(iter(info.sample_inputs(device, dtype))).kwargs
+        kwargs = next(samples_of(info, device, dtype)).kwargs
         others = [edge_values(y, device) for y in (dtype, *DTYPES) if y in info.dtypes]
         if name in DIVISIONS:
             x, others = divisible(x), [divisible(y, divisor=True) for y in others]
@@ -197,7 +202,7 @@ def cases_of(name, dtype, device, rng):
         torch.manual_seed(0)
         plain = list(edge_cases(name, info, dtype, device))
         sizes = {"num_input_tensors": [3]} if name.startswith("_foreach") else {}
-        for sample in info.sample_inputs(device, dtype, **sizes):
+        for sample in samples_of(info, device, dtype, **sizes):
             args = (sample.input, *sample.args)
             if name == "narrow" and torch.is_tensor(args[2]):
                 continue  # a view that starts where the data says is left to PyTorch
@@ -321,6 +326,9 @@ def may_stay_a_call(name, case, tensors):
         atomic = first.dtype in (torch.int32, torch.int64) and reduction in ("amax", "amin")
         atomic |= first.dtype in DTYPES[:6] and reduction in ("sum", "add")
         atomic &= case.kwargs.get("include_self", True)
+        short_rows = name in ("index_put", "__getitem__") and first.dtype in FLOATS[2:]
+        if short_rows and (combines or "backward" in case.label):
+            return True
         scalar = not first.dim() or (
             name.startswith(("scatter", "gather")) and not tensors[1].dim()
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -37,6 +38,7 @@ class Machine:
     largest: int
     held: int  # columns of a reduction that are loaded only once
     shared_bytes: int = 96 << 10  # for one program; every GPU since Ampere has that much
+    turns: float = math.inf  # of a loop over a row, at most
 
     def block(self, elements: int) -> int:
         return min(self.largest, max(self.smallest, _at_least(elements / self.programs)))
@@ -47,7 +49,8 @@ GPU = Machine(programs=512, smallest=128, largest=1024, held=16384)
 
 def interpreter_machine(seed: int) -> Machine:
     """A few programs whatever the size, so that races show. Odd seeds loop over short rows too."""
-    return Machine(programs=4, smallest=1, largest=65536, held=4 if seed % 2 else GPU.held)
+    held = 4 if seed % 2 else GPU.held
+    return Machine(programs=4, smallest=1, largest=65536, held=held, turns=16)
 
 
 @dataclass(frozen=True)
@@ -244,17 +247,18 @@ def _by_rows(chosen: Plan, machine: Machine, estimate: Callable[[Index], int]) -
     width = _at_least(estimate(columns))
     passes = len(nest.reductions) > 1 or any(store.per_column for store in nest.stores)
     held = machine.held if passes else machine.held // 2
+    narrowest = _at_least(width / machine.turns)
     if runs_along_rows(nest):
         block = min(_at_least(rows / 16), 64 if rows >= 64 * machine.programs // 2 else 32)
         if chosen.hold:
             block = max(1, min(block, GPU.held // width))
         else:
-            width = min(width, max(2, held // 8 // block))
+            width = min(width, max(2, narrowest, held // 8 // block))
         warps = _warps(block * width, 256, least=2)
     else:
         looped = not chosen.hold and (columns.value is None or width > held)
         if looped:
-            width = max(min(32, held), min(width, held // 4))
+            width = max(min(32, held), narrowest, min(width, held // 4))
         wanted = max(rows / machine.programs, machine.smallest * 4 / width)
         block = max(1, min(_at_least(wanted), _at_least(rows), 2 * machine.largest // width))
         # The fewer warps share a row, the less they have to exchange.
