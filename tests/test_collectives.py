@@ -197,6 +197,33 @@ def sends_within_a_subgroup(rank):
 
 
 @on_every_rank
+def rows_of_one_tensor_are_exchanged_around_a_ring(rank):
+    if not hasattr(c10d, "isend") or torch.empty(0).is_cuda:  # NCCL would need them batched
+        return False
+
+    def fn(x):
+        left, right = (rank - 1) % RANKS, (rank + 1) % RANKS
+        works = [dist.irecv(x[0], left), dist.isend(x[1], right)]
+        x[2].mul_(2)
+        works += [dist.isend(x[2], left), dist.irecv(x[3], right)]
+        for work in works:
+            work.wait()
+        return x + 1
+
+    check(fn, x := torch.randn(4, 3) + rank, compile=lambda fn: irsched.lower(fn, (x,)))
+    return False
+
+
+@on_every_rank
+def a_result_that_autograd_saved_is_reduced_in_place(rank):
+    def fn(x):
+        dist.all_reduce(y := x.exp())
+        return y * 2
+
+    check(fn, torch.randn(3, requires_grad=True), backward=True)
+
+
+@on_every_rank
 def equal_collectives_stay_two_beside_an_eager_rank(rank):
     def fn(x, w):
         one, two = (wait(c10d.all_reduce(x, "sum", "0")) for _ in range(2))

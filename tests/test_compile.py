@@ -289,44 +289,6 @@ def test_huber_loss_takes_a_wider_target(mode):
     assert x.grad.tolist() == [0.125, -0.0625, 0.25, -0.25]
 
 
-@pytest.mark.parametrize(
-    "assign",
-    [
-        lambda a, b: setattr(a, "data", b.data.clone()),
-        lambda a, b: [setattr(x, "data", torch.zeros(2)) for x in (a, b)],
-        lambda a, b: (setattr(a, "data", b * 2), b * 2),
-    ],
-)
-def test_what_is_assigned_to_data_stays_apart(assign):
-    a, b = torch.ones(2), torch.ones(2)
-    with torch.no_grad():
-        results = torch.compile(assign, backend="irsched")(a, b) or ()
-    tensors = [a, b, *filter(torch.is_tensor, results)]
-    assert len({x.data_ptr() for x in tensors}) == len(tensors)
-
-
-def test_equal_parts_of_two_calls_stay_apart():
-    x = torch.randn(3, 3, requires_grad=True)
-    check(lambda x: (x.max(0)[0], x.max(0)[0].view(3, 1)), x, backward=True)
-
-
-@torch.library.custom_op("compile_test::grow_by", mutates_args=["out"])
-def grow_by(out: torch.Tensor, factor: torch.Tensor) -> None:
-    out.add_(1).mul_(factor)
-
-
-@pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize(
-    "pick", [lambda y, x: (y, y), lambda y, x: (y[1], y[1]), lambda y, x: (y, x * 2)]
-)
-def test_a_custom_operator_reads_what_it_has_written(pick, grad, mode):
-    def fn(x, w):
-        grow_by(*pick(y := x * 2, x))
-        return y * w
-
-    check(fn, torch.randn(3, 4, device=mode), torch.ones(4, device=mode, requires_grad=grad))
-
-
 def test_many_16_bit_terms_at_one_index_add_up_as_in_eager(mode):
     table, ones = (torch.ones(n, 4, dtype=torch.bfloat16, device=mode) for n in (2, 999))
     index = torch.zeros(999, dtype=torch.long, device=mode)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import REDUCE_OP_TO_STR
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from irsched.dialects.errors import IRError
 
@@ -22,7 +23,7 @@ _NAMES = """
 TRACEABLE = {getattr(dist, name) for name in _NAMES.split() if hasattr(dist, name)}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Work:
     result: Tensor
     destination: Tensor | None = None
@@ -31,6 +32,7 @@ class _Work:
         result = c10d.wait_tensor(self.result)
         if self.destination is not None:
             self.destination.copy_(result.view(self.destination.shape))
+            self.destination = None  # which may have changed by a second wait
         return True
 
 
@@ -47,8 +49,16 @@ def _start(name: str, named: dict[str, Any]) -> _Work:
         peer = within if second is None else dist.get_group_rank(group, second)
         if name == "broadcast":
             return _Work(c10d.broadcast_(first, peer, group.group_name))
-        transfer = c10d.isend if "send" in name else c10d.irecv
-        return _Work(transfer(first, peer, named["tag"], group.group_name))
+        # Any use of a storage waits for its transfers, and a peer may need a later one first.
+        whole = statically_known_true(
+            first.numel() * first.itemsize == first.untyped_storage().nbytes()
+        )
+        shared, address = name.startswith("i") and not whole, (peer, named["tag"], group.group_name)
+        if "send" in name:
+            return _Work(c10d.isend(first.clone() if shared else first, *address))
+        if shared:
+            return _Work(c10d.irecv(first.new_empty(first.shape), *address), first)
+        return _Work(c10d.irecv(first, *address))
     if name == "all_to_all_single":
         sides = ((first, "output_split_sizes"), (second, "input_split_sizes"))
         splits = [named[key] or [tensor.shape[0] // ranks] * ranks for tensor, key in sides]

@@ -45,6 +45,8 @@ _REFUSALS = {
     "mutation on a view chain": "it writes through as_strided of a view",
     "views with different dtypes": "it writes to inputs that overlap and differ in dtype",
     "non-differentiable view input": "it writes to inputs that overlap, and one is detached",
+    "Encountered a set_ on a graph input": "it writes to a tensor and assigns to its .data",
+    "frozen storage": "it writes to a tensor and assigns to its .data",
     "no fake impl or Meta kernel": "torch cannot trace one of its operators",
 }
 

@@ -12,6 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 _ASSIGNMENTS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _ASSIGNING = {getattr(operator, name) for name in _ASSIGNMENTS.split()}
+# Their schemas do not say that they update the running statistics when training.
+UPDATING_STATISTICS = (
+    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"),
+    *("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
+)
 
 
 def modules_in(module: fx.GraphModule) -> list[Any]:
@@ -23,7 +28,7 @@ def called(node: fx.Node) -> str:
 
 
 def tensors_of(node: fx.Node) -> list[Tensor]:
-    values = tree_leaves(node.meta.get("example_value"))
+    values = tree_leaves(node.meta.get("example_value", node.meta.get("val")))
     return [x for x in values if isinstance(x, Tensor) and torch._C._has_storage(x)]
 
 

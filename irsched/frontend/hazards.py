@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from irsched.dialects.errors import IRError
 from irsched.frontend.dynamo_nodes import (
+    UPDATING_STATISTICS,
     called,
     modules_in,
     schema_of,
@@ -30,7 +32,10 @@ from irsched.frontend.dynamo_nodes import (
 
 _guards: Any = torch._C._dynamo.guards
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_NOT_INVERTIBLE = ("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors")
+_NOT_INVERTIBLE = (
+    *("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors"),
+    *("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"),
+)
 _DETACHING = ("detach", "_get_data_attr")
 
 
@@ -104,6 +109,52 @@ def confused_region_in(module: fx.GraphModule) -> str | None:
     return reason
 
 
+def _is_view_of(node: fx.Node, base: fx.Node) -> bool:
+    """By the calls that lead to it, since the example of `base` may have a new storage by now."""
+    while called(node) in _DETACHING or any(x._is_view() for x in tensors_of(node)):
+        if not node.all_input_nodes:
+            break
+        if (node := node.all_input_nodes[0]) is base:
+            return True
+    return False
+
+
+def _hazard_of_call(node: fx.Node, inputs: list[fx.Node]) -> str | None:
+    name = called(node)
+    if _is_placed_in_an_input(node, inputs) and any(x.requires_grad for x in tensors_of(node)):
+        return "it takes a gradient through as_strided with an offset"
+    if name.startswith("_foreach_addc"):  # which torch cannot trace
+        scalars = (
+            x for x in (*node.args[3:], node.kwargs.get("scalars")) if isinstance(x, fx.Node)
+        )
+        if any(x.dim() for given in scalars for x in tensors_of(given)):
+            return f"{name} takes its scalars from a tensor"
+    if name in UPDATING_STATISTICS and not any(part.users for part in node.users):
+        return f"it calls {name} only for the running statistics"
+    if name in ("set_", "shallow_copy_data_"):
+        earlier = (x for x in node.graph.output_node().all_input_nodes if x < node)
+        if any(_is_view_of(x, node.all_input_nodes[0]) for x in earlier):
+            return "it returns a view from before an assignment to .data"
+    return None
+
+
+def _mixed_aliases(node: fx.Node, detached: dict[fx.Node, fx.Node]) -> str | None:
+    """An operator's writes are traced on one base for each argument, in that base's dtype."""
+    if not (schema := schema_of(node)):
+        return None
+    written = list(written_by(node))
+    for target, other in product(
+        written, written if schema.name.startswith("aten::") else node.all_input_nodes
+    ):
+        if _share_memory(target, other):
+            if detached.get(target) is not detached.get(other):
+                return "one call writes to a tensor and takes what was detached from it"
+            views = [*tensors_of(target), *tensors_of(other)]
+            if len({x.dtype for view in views for x in (view, view._base) if x is not None}) > 1:
+                return f"{schema.name} writes to memory that it sees in two dtypes"
+    return None
+
+
 def hazard_in(module: fx.GraphModule) -> str | None:
     """Says what is wrong with a graph from Dynamo, if anything is."""
     if reason := confused_region_in(module):
@@ -115,28 +166,15 @@ def hazard_in(module: fx.GraphModule) -> str | None:
     for node in module.graph.nodes:
         if node.op not in ("call_function", "call_method"):
             continue
-        if _is_placed_in_an_input(node, inputs) and any(x.requires_grad for x in tensors_of(node)):
-            return "it takes a gradient through as_strided with an offset"
-        if called(node).startswith("_foreach_addc"):  # which torch cannot trace
-            scalars = (*node.args[3:], node.kwargs.get("scalars"))
-            if any(
-                x.dim()
-                for given in scalars
-                if isinstance(given, fx.Node)
-                for x in tensors_of(given)
-            ):
-                return f"{called(node)} takes its scalars from a tensor"
-        bases: dict[int, fx.Node | None] = {}
+        if reason := _hazard_of_call(node, inputs) or _mixed_aliases(node, detached):
+            return reason
         for target in written_by(node):
-            base, storages = detached.get(target), storages_of(target)
-            if schema_of(node) and any(bases.setdefault(x, base) is not base for x in storages):
-                return "it writes to a tensor and to what was detached from it in one call"
             if target in through:
                 return f"it writes through {through[target]}"
             if called(node).startswith("_foreach"):  # whose gradient would be skipped
                 if any(map(_views_a_differentiable_result, tensors_of(target))):
                     return f"it writes to a differentiable view with {called(node)}"
-            overwritten |= storages
+            overwritten |= storages_of(target)
         for source in node.all_input_nodes:
             view = called(node) if _cannot_be_undone(node, source) else through.get(source)
             base = node if called(node) in _DETACHING else detached.get(source)

@@ -21,10 +21,13 @@ from irsched.dialects.collectives import Collective
 from irsched.dialects.errors import IRError, place
 from irsched.dialects.graph import producer_of
 from irsched.dialects.index import Index
-from irsched.dialects.types import layout_of
+from irsched.dialects.ranges import nonnegative
 from irsched.frontend.builder import Ref, Write
-from irsched.frontend.dynamo_nodes import modules_in
+from irsched.frontend.dynamo_nodes import modules_in, storages_of, written_by
 from irsched.frontend.importer import Importer, Operation, handles, name_of
+from irsched.frontend.symbols import Unsupported
+
+_OF_CLONING = ("tensors_to_clone", "tensor_bases")
 
 
 def _operators_in(value: Any) -> Iterator[Any]:
@@ -32,6 +35,15 @@ def _operators_in(value: Any) -> Iterator[Any]:
         yield from (node.target for module in modules_in(value) for node in module.graph.nodes)
     elif isinstance(value, OpOverload):
         yield value
+
+
+def _writes_an_operand(body: Any) -> bool:
+    for module in modules_in(body) if isinstance(body, fx.GraphModule) else ():
+        given = set().union(*map(storages_of, module.graph.find_nodes(op="placeholder")))
+        calls = (x for x in module.graph.nodes if x.op == "call_function")
+        if any(storages_of(x) & given for call in calls for x in written_by(call)):
+            return True
+    return False
 
 
 def _traced_parts(result: Any, shape: Tree) -> list[Any]:
@@ -68,6 +80,8 @@ def call_opaque(importer: Importer, op: Operation) -> Any:
     flat, spec = tree_flatten((op.args, op.kwargs))
     slots = [n for n, x in enumerate(flat) if isinstance(x, Ref | Write | SSAValue | Index)]
     template = [None if n in slots else x for n, x in enumerate(flat)]
+    if not importer.functional and any(map(_writes_an_operand, template)):
+        raise Unsupported(f"a body of {op.target} writes to a tensor from outside it")
     inner = [name_of(target) for x in template for target in _operators_in(x)]
     communicates = any("c10d" in name or "_dtensor" in name for name in inner)
     effects = [*op.effects, "random", *["collective"] * communicates]
@@ -115,10 +129,13 @@ def _moved(tree: Tree, originals: list[Any], copies: list[Any]) -> Tree:
     def moved(x: Any) -> Any:
         for old, new in zip(originals, copies, strict=True):
             if isinstance(x, Ref) and old and x.storage is old.storage:
-                if x.layout == old.layout:
+                part, whole = x.layout, old.layout
+                if part == whole:
                     return new
-                if new.layout == old.layout == layout_of(old.storage.version):
-                    return new.seen_as(x.layout) if old.layout.is_dense else x
+                shift = part.offset - whole.offset
+                within = nonnegative(shift) and nonnegative(whole.span - part.span)
+                if within and part.dtype is whole.dtype and new.layout.strides == whole.strides:
+                    return x if part.apart_from(whole) else new.seen_as(replace(part, offset=shift))
         return x
 
     return map_leaves(moved, tree)
@@ -191,7 +208,7 @@ def _auto_functionalized_v2(importer: Importer, op: Operation) -> Any:
 def _launch_user_kernel(
     importer: Importer, op: Operation, written: Collection[str]
 ) -> dict[str, Any]:
-    settings = {name: value for name, value in op.kwargs.items() if name != "tensors_to_clone"}
+    settings = {name: value for name, value in op.kwargs.items() if name not in _OF_CLONING}
     settings["kwargs"] = {
         name: Write(value) if name in written else value
         for name, value in op.kwargs["kwargs"].items()
@@ -204,9 +221,13 @@ def _launch_user_kernel(
 
 @handles("higher_order", "triton_kernel_wrapper_functional")
 def _user_kernel(importer: Importer, op: Operation) -> Any:
-    arguments, written = dict(op.kwargs["kwargs"]), op.kwargs["tensors_to_clone"]
-    for name in written:
-        arguments[name] = _own_copy(importer, arguments[name], op.fake_kwargs["kwargs"][name])
+    given, written = op.kwargs["kwargs"], op.kwargs["tensors_to_clone"]
+    fakes = {given[name]: op.fake_kwargs["kwargs"][name] for name in written}
+    copies = {ref: _own_copy(importer, ref, fake) for ref, fake in fakes.items()}
+    arguments = {
+        name: copies[x] if name in written else _moved(x, list(copies), list(copies.values()))
+        for name, x in given.items()
+    }
     return _launch_user_kernel(
         importer, replace(op, kwargs=op.kwargs | {"kwargs": arguments}), written
     )

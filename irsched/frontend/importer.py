@@ -23,6 +23,7 @@ from irsched.dialects.layout import Layout
 from irsched.dialects.types import OBJECT, IntType, TensorType
 from irsched.frontend.autocast import casts_around
 from irsched.frontend.builder import Builder, Ref, Storage, Write
+from irsched.frontend.dynamo_nodes import UPDATING_STATISTICS
 from irsched.frontend.symbols import Symbols, Unsupported
 
 MAX_INLINE_CONSTANT = 256  # elements
@@ -31,8 +32,6 @@ LIBRARY = re.compile(
     r"[/\\](torch|irsched[/\\](frontend|runtime))[/\\]|irsched[/\\](ordering|all_to_all|lowering)\.py"
 )
 _GROUP = re.compile(r"group(_name)?|process_group|pg")
-# Their schemas do not say that they update the running statistics when training.
-_BATCH_NORMS = ("aten.native_batch_norm", "aten.cudnn_batch_norm", "aten.miopen_batch_norm")
 
 
 @dataclass(frozen=True)
@@ -314,7 +313,7 @@ class Importer:
         """Stamps what an operator overwrites, and which of its results are views."""
         schema, name = op.target._schema, name_of(op.target)
         written = {x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write}
-        if name in _BATCH_NORMS and op.bound()["training"]:
+        if name.removeprefix("aten.") in UPDATING_STATISTICS and op.bound().get("training", True):
             written |= {"running_mean", "running_var"}
         given, given_fakes = (
             list(leaves([a, list(k.values())]))

@@ -40,7 +40,8 @@ def _slice(importer: Importer, op: Operation) -> Any:
 @handles("aten", "t_ transpose_ squeeze_ unsqueeze_ detach_ swapaxes_ swapdims_")
 def _view_in_place(importer: Importer, op: Operation) -> Ref:
     ref: Ref = op.args[0]
-    if ref.storage.input is not None and ref.layout == layout_of(ref.storage.version):
+    whole = ref.storage.input is not None and ref.layout == layout_of(ref.storage.version)
+    if whole or ref in importer.hidden:
         raise Unsupported(f"{op.target} changes the shape of an input")
     return ref.seen_as(importer.symbols.layout(op.fake, ref.layout.offset))
 
@@ -79,6 +80,8 @@ def _set(importer: Importer, op: Operation) -> Ref:
     if op.target._overloadname not in ("source_Tensor", "default") or len(op.args) != 2:
         raise Unsupported(f"{op.target} takes a raw storage")
     old, new = op.args
+    if old in importer.hidden:
+        raise Unsupported(f"{op.target} gives an input a new storage twice")
     if old.storage.input is not None and old.layout == layout_of(old.storage.version):
         importer.builder.call(str(op.target), [Write(old), new], effects=["pinned"])
         old.storage.detached = old.storage is not new.storage

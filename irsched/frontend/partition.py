@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Collection
 from typing import Any, cast
 
@@ -14,7 +15,6 @@ from torch._prims.rng_prims import run_with_rng_state
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
-from irsched.frontend.autocast import casts_around
 from irsched.frontend.importer import fake_of, name_of
 from irsched.frontend.masks import simplify_masks
 from irsched.frontend.recipes import recipe
@@ -22,6 +22,8 @@ from irsched.frontend.recipes import recipe
 aten = torch.ops.aten
 SMALLER = range(4, 65)  # how many times, for an activation to be worth recomputing
 MAX_RECIPE = 16
+_MERGEABLE = re.compile(r"(aten|prims|python)\.|higher_order\.(?!auto_functionalized|triton)")
+_WRITES = ("aten.copy_", "aten.set_", "aten.shallow_copy_data_")
 _MOVES = (aten._to_copy.default, aten._unsafe_view.default)
 
 
@@ -82,13 +84,13 @@ def _protect_overwritten(joint: fx.GraphModule) -> None:
     output = joint.graph.output_node()
     changed = {x.mutated_input for x in output.meta.get("desc", ()) if hasattr(x, "mutated_input")}
     inputs = {x for x in joint.graph.find_nodes(op="placeholder") if x.meta.get("desc") in changed}
-    copies = joint.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    copies = [x for x in joint.graph.nodes if name_of(x.target) in _WRITES]
     pending = list(inputs.union(copy.all_input_nodes[0] for copy in copies))
     while pending:
         for user in pending.pop().users:
             if getattr(user.target, "is_view", False) or user.target is operator.getitem:
                 pending.append(user)
-            elif user is not output and user.target is not aten.copy_.default:
+            elif user is not output and name_of(user.target) not in _WRITES:
                 user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
@@ -111,11 +113,10 @@ def _storage(node: Any) -> object:
 
 def _equal_calls_may_merge(joint: fx.GraphModule, results: int) -> bool:
     """Whether torch's way of merging them is safe."""
-    for node in joint.graph.nodes:
-        if "c10d" in getattr(node.target, "namespace", ""):
-            return False  # a rank with other graphs starts equal collectives one by one
-        if casts_around(node) or "auto_functionalized" in name_of(node.target):
-            return False  # it sees no autocast, and such a call may count on separate arguments
+    # A rank with other graphs starts equal collectives one by one. A custom operator may draw
+    # random numbers, follow autocast, or count on arguments that are apart.
+    if not all(_MERGEABLE.match(name_of(node.target)) for node in joint.graph.nodes):
+        return False
     # It keeps returned tensors apart, unless each is one of a call's several results.
     returned = set(map(_storage, tree_leaves(joint.graph.output_node().args)[:results]))
     parts = joint.graph.find_nodes(op="call_function", target=operator.getitem)

@@ -28,6 +28,7 @@ from irsched.frontend.dynamo_nodes import (
 
 _IN_PLACE_COLLECTIVE = re.compile(r'_functional_collectives\.py", line \d+, in \w+_inplace\b')
 _WRITES_A_LIST = re.compile(r"_foreach_\w+_|_amp_foreach_\w+_")
+_data_of: Any = vars(torch._C._autograd)["_get_data_attr"]  # whose writes autograd does not count
 auto_functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
 _traced_slice = auto_functionalize.try_use_slice
 _traced_views = auto_functionalize.write_view_information_to_args
@@ -45,7 +46,7 @@ def hide_collectives_from_autograd(module: fx.GraphModule) -> None:
         for copy in copies:
             copy.replace_all_uses_with(copy.all_input_nodes[0])
             with part.graph.inserting_before(copy):
-                copy.args = tuple(part.graph.call_method("detach", (x,)) for x in copy.args)
+                copy.args = tuple(part.graph.call_function(_data_of, (x,)) for x in copy.args)
         if copies:
             part.recompile()
 
