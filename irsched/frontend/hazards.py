@@ -148,10 +148,10 @@ def _mixed_aliases(node: fx.Node, detached: dict[fx.Node, fx.Node]) -> str | Non
     ):
         if _share_memory(target, other):
             if detached.get(target) is not detached.get(other):
-                return "one call writes to a tensor and takes what was detached from it"
+                return "it writes to a tensor in a call that takes what was detached from it"
             views = [*tensors_of(target), *tensors_of(other)]
             if len({x.dtype for view in views for x in (view, view._base) if x is not None}) > 1:
-                return f"{schema.name} writes to memory that it sees in two dtypes"
+                return f"it writes to memory that {schema.name} sees in two dtypes"
     return None
 
 
