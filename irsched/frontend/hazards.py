@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
-from itertools import product
 from typing import Any
 
 import torch
@@ -143,15 +142,16 @@ def _mixed_aliases(node: fx.Node, detached: dict[fx.Node, fx.Node]) -> str | Non
     if not (schema := schema_of(node)):
         return None
     written = list(written_by(node))
-    for target, other in product(
-        written, written if schema.name.startswith("aten::") else node.all_input_nodes
-    ):
-        if _share_memory(target, other):
-            if detached.get(target) is not detached.get(other):
-                return "it writes to a tensor in a call that takes what was detached from it"
-            views = [*tensors_of(target), *tensors_of(other)]
-            if len({x.dtype for view in views for x in (view, view._base) if x is not None}) > 1:
-                return f"it writes to memory that {schema.name} sees in two dtypes"
+    sharing: dict[int, list[fx.Node]] = {key: [] for x in written for key in storages_of(x)}
+    for argument in written if schema.name.startswith("aten::") else node.all_input_nodes:
+        for key in storages_of(argument) & sharing.keys():
+            sharing[key].append(argument)
+    for group in sharing.values():
+        if len(set(map(detached.get, group))) > 1:
+            return "it writes to a tensor in a call that takes what was detached from it"
+        views = [x for argument in group for x in tensors_of(argument)]
+        if len({x.dtype for view in views for x in (view, view._base) if x is not None}) > 1:
+            return f"it writes to memory that {schema.name} sees in two dtypes"
     return None
 
 
