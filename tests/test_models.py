@@ -98,7 +98,8 @@ def test_mixtral_trains(mode):
             rtol=2e-2,
             compile=lambda fn: torch.compile(fn, backend="irsched"),
         )
-    assert not other_calls(programs, "topk", "sort", "histc", *MASKS)
+    # The 16-bit gradient of the routing weights is added up by the library, in 32 bits.
+    assert not other_calls(programs, "topk", "sort", "histc", "index_put_", *MASKS)
 
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop"])
