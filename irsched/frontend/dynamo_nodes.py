@@ -59,13 +59,17 @@ def written_by(node: fx.Node) -> Iterator[fx.Node]:
     return (x for x in tree_leaves(found) if isinstance(x, fx.Node))
 
 
-def differentiably_overwritten(module: fx.GraphModule) -> list[int]:
-    """The inputs that have a history once overwritten. AOTAutograd writes them after the graph."""
+def overwritten_inputs(module: fx.GraphModule) -> dict[int, fx.Node]:
     calls = (x for x in module.graph.nodes if x.op in ("call_function", "call_method"))
     written = set().union(*(storages_of(x) for call in calls for x in written_by(call)))
+    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+    return {n: node for n, node in inputs if storages_of(node) & written}
+
+
+def differentiably_overwritten(module: fx.GraphModule) -> list[int]:
+    """The inputs that have a history once overwritten. AOTAutograd writes them after the graph."""
     return [
         n
-        for n, node in enumerate(module.graph.find_nodes(op="placeholder"))
-        if storages_of(node) & written
-        and any(x.requires_grad and not x.is_leaf for x in tensors_of(node))
+        for n, node in overwritten_inputs(module).items()
+        if any(x.requires_grad and not x.is_leaf for x in tensors_of(node))
     ]

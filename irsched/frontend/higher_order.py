@@ -23,7 +23,7 @@ from irsched.dialects.graph import producer_of
 from irsched.dialects.index import Index
 from irsched.dialects.ranges import nonnegative
 from irsched.frontend.builder import Ref, Write
-from irsched.frontend.dynamo_nodes import modules_in, storages_of, written_by
+from irsched.frontend.dynamo_nodes import modules_in, overwritten_inputs
 from irsched.frontend.importer import Importer, Operation, handles, name_of
 from irsched.frontend.symbols import Unsupported
 
@@ -38,12 +38,7 @@ def _operators_in(value: Any) -> Iterator[Any]:
 
 
 def _writes_an_operand(body: Any) -> bool:
-    for module in modules_in(body) if isinstance(body, fx.GraphModule) else ():
-        given = set().union(*map(storages_of, module.graph.find_nodes(op="placeholder")))
-        calls = (x for x in module.graph.nodes if x.op == "call_function")
-        if any(storages_of(x) & given for call in calls for x in written_by(call)):
-            return True
-    return False
+    return isinstance(body, fx.GraphModule) and any(map(overwritten_inputs, modules_in(body)))
 
 
 def _traced_parts(result: Any, shape: Tree) -> list[Any]:

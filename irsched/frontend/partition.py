@@ -15,6 +15,7 @@ from torch._prims.rng_prims import run_with_rng_state
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
+from irsched.frontend.dynamo_nodes import storages_of
 from irsched.frontend.importer import fake_of, name_of
 from irsched.frontend.masks import simplify_masks
 from irsched.frontend.recipes import recipe
@@ -102,15 +103,6 @@ def _describe_repeated_draws(backward: fx.GraphModule) -> None:
             node.meta["val"] = draw(*args, **kwargs)
 
 
-def _storage(node: Any) -> object:
-    value = node.meta.get("val") if isinstance(node, fx.Node) else None
-    return (
-        value.untyped_storage()._cdata
-        if isinstance(value, Tensor) and torch._C._has_storage(value)
-        else node
-    )
-
-
 def _equal_calls_may_merge(joint: fx.GraphModule, results: int) -> bool:
     """Whether torch's way of merging them is safe."""
     # A rank with other graphs starts equal collectives one by one. A custom operator may draw
@@ -118,9 +110,10 @@ def _equal_calls_may_merge(joint: fx.GraphModule, results: int) -> bool:
     if not all(_MERGEABLE.match(name_of(node.target)) for node in joint.graph.nodes):
         return False
     # It keeps returned tensors apart, unless each is one of a call's several results.
-    returned = set(map(_storage, tree_leaves(joint.graph.output_node().args)[:results]))
+    outputs = tree_leaves(joint.graph.output_node().args)[:results]
+    returned = set().union(*(storages_of(x) for x in outputs if isinstance(x, fx.Node)))
     parts = joint.graph.find_nodes(op="call_function", target=operator.getitem)
-    calls = {x.all_input_nodes[0] for x in parts if _storage(x) in returned}
+    calls = {x.all_input_nodes[0] for x in parts if storages_of(x) & returned}
     return len(calls) == len({call.target for call in calls})
 
 

@@ -104,10 +104,10 @@ class Restride:
     def __call__(self, args: list[Any]) -> None:
         values: dict[Atom, int] = {x: _integers(args[n])[at] for x, n, at in self.sources}
         for n, layout, strides, dtype in self.expected:
-            if (x := args[n]) is not None and (x.stride() != strides or x.dtype is not dtype):
+            if (arg := args[n]) is not None and (arg.stride() != strides or arg.dtype is not dtype):
                 sizes = [evaluate(x, values.__getitem__) for x in layout.shape + layout.strides]
                 shape, steps = tuple(sizes[: layout.rank]), tuple(sizes[layout.rank :])
-                args[n] = conform(x, shape, steps, dtype)
+                args[n] = conform(arg, shape, steps, dtype)
 
 
 class TypeCheck:

@@ -7,7 +7,7 @@ from typing import Any
 
 from irsched.dialects.addresses import unflatten
 from irsched.dialects.dtypes import I32, I64
-from irsched.dialects.index import ONE, ZERO, Index
+from irsched.dialects.index import ONE, ZERO, Index, product
 from irsched.dialects.layout import Layout
 from irsched.dialects.nest import Nest
 from irsched.dialects.ranges import mod, window
@@ -126,6 +126,7 @@ class AdvancedIndex:
         first, last = min(self.tensors), max(self.tensors)
         self.start = first if last - first == len(self.tensors) - 1 else 0
         rest = [size for dim, size in enumerate(x.shape) if dim not in self.tensors]
+        self.row = product(rest)  # the elements that one index picks
         self.shape = (*rest[: self.start], *sizes, *rest[self.start :])
 
     def source(self, at: Position) -> list[Index]:

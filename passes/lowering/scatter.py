@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,8 +42,7 @@ def _index_put(
 ) -> Nest:
     chosen = AdvancedIndex(x, indices)
     # Torch adds up short rows in 32 bits, where atomics would round each term.
-    row = math.prod((n for dim, n in enumerate(x.shape) if dim not in chosen.tensors), start=ONE)
-    require(not accumulate or x.dtype.bytes > 2 or less(WARP, row))
+    require(not accumulate or x.dtype.bytes > 2 or less(WARP, chosen.row))
     spare = [Index.of(0)] * values.rank  # values may have more leading dimensions, of size one
     return _scattered(
         x,
