@@ -1,4 +1,6 @@
-"""A custom operator's body runs under the autocast that eager would give it."""
+"""Custom operators and backward passes run under the autocast that eager would give them."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import irsched
-from against_eager import check
+from against_eager import check, compiler
 
 
 def precision(x):
@@ -85,3 +87,55 @@ def test_a_result_in_another_dtype_than_its_fake_is_converted(mode):
     x = torch.randn(4, 4, device=mode)
     with torch.autocast(mode, torch.bfloat16):
         check(lambda x: square(x).double() + 1, x)
+
+
+def in_float32(x, w):
+    with torch.autocast(x.device.type, enabled=False):
+        return x @ w
+
+
+class Casting(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, x):
+        return plain(x)
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx, grad):
+        return plain(grad)
+
+
+class MixingDtypes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(w)
+        return x @ w
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.saved_tensors[0].T, None
+
+
+def gradients_agree(fn, device, inside=False):
+    x, w = torch.randn(2, 8, 8, device=device)
+    found = []
+    for run in (compiler()(fn), fn):
+        with torch.autocast(device, torch.bfloat16):
+            loss = run(x.requires_grad_(), w).float().square().sum()
+        with torch.autocast(device, torch.bfloat16, enabled=inside):
+            found.append(torch.autograd.grad(loss, x))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("fn", [in_float32, partial(checkpoint, in_float32, use_reentrant=False)])
+def test_a_float32_region_has_float32_gradients(fn, mode):
+    gradients_agree(lambda x, w: fn(x, w).sin(), mode)
+
+
+def test_a_backward_pass_may_ask_for_autocast():
+    gradients_agree(lambda x, w: Casting.apply(x) + plain(x), "cpu")
+
+
+def test_a_backward_pass_may_count_on_its_callers_autocast():
+    gradients_agree(lambda x, w: MixingDtypes.apply(x, w), "cpu", inside=True)

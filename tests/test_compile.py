@@ -275,11 +275,21 @@ def test_a_write_that_torch_cannot_trace_still_runs(write):
         lambda x: torch.empty_like(x).bernoulli_(0.5),
         lambda x: x.normal_(),
         lambda x: x.exponential_(),
+        lambda x: torch.normal(1.0, x.abs()),
+        lambda x: torch.poisson(x.abs()),
         lambda x: F.dropout(x, 1.0),
     ],
 )
 def test_strided_tensors_get_eagers_random_numbers(draw, view, mode):
     check(lambda x: (draw(view(x)) + 1, torch.rand_like(x)), torch.randn(6, 8, device=mode))
+
+
+def test_a_varying_integer_may_outgrow_64_bits():
+    x, later = torch.ones(3), (7, 2**63 + 2**40, -(2**63))
+    with pytest.warns(UserWarning, match="past 64 bits"):
+        check(
+            lambda x, n: x * n, x, 5, then=[(x, n) for n in later], compile=compiler(dynamic=None)
+        )
 
 
 def test_huber_loss_takes_a_wider_target(mode):

@@ -97,3 +97,10 @@ def test_a_saved_tensor_of_fixed_size_may_have_symbolic_strides():
         return y @ y.t()
 
     check(fn, torch.randn(14, 9, requires_grad=True), backward=True, compile=compiler(dynamic=True))
+
+
+@pytest.mark.parametrize("asks", [lambda x: x.is_leaf, lambda x: x.grad_fn is None])
+def test_a_branch_on_being_a_leaf_is_taken_again(asks):
+    compiled = torch.compile(lambda x, y: y * (2 if asks(x) else 3), backend="irsched")
+    leaf, one = torch.ones(2, requires_grad=True), torch.ones(())
+    assert [compiled(x, one).item() for x in (leaf, leaf * 1, leaf)] == [2, 3, 2]

@@ -1,7 +1,9 @@
-"""Carries autocast into custom operators, whose bodies tracing does not see."""
+"""Gives autocast the reach that it has in eager, where tracing would give it another."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -11,7 +13,11 @@ from torch import fx
 from torch._library.utils import is_builtin
 from torch.fx import traceback as fx_traceback
 
-_KEY = "irsched_autocast"  # among the annotations that tracing puts on nodes
+from irsched.frontend.dynamo_nodes import tensors_of
+
+# Among the annotations that tracing puts on nodes. A gradient's nodes inherit the first.
+_FORWARD, _BACKWARD = "irsched_autocast", "irsched_backward_autocast"
+_PRODUCT = re.compile(r"aten\.((add|b|baddb)?mm|(add)?mv|dot|convolution)\.default")
 _RULES = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 
@@ -26,14 +32,18 @@ def _casts_for(op: Any) -> list[tuple[str, torch.dtype]]:
 
 
 def autocast_noted(outermost: Any) -> AbstractContextManager[object]:
-    """Surrounds tracing. `outermost` is the class of the first dispatch mode to see each call."""
+    """Surrounds tracing, which does not see into custom operators.
+
+    `outermost` is the class of the first dispatch mode to see each call.
+    """
     dispatch = outermost.__torch_dispatch__
 
     def noting(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
         custom = isinstance(op, torch._ops.OpOverload) and not is_builtin(op)
         if not (custom and (casts := _casts_for(op))):
             return dispatch(mode, op, *args, **kwargs)
-        with fx_traceback.annotate({_KEY: {str(op): casts}}):
+        key = _FORWARD if torch._C._current_graph_task_id() < 0 else _BACKWARD
+        with fx_traceback.annotate({key: {str(op): casts}}):
             return dispatch(mode, op, *args, **kwargs)
 
     return mock.patch.object(outermost, "__torch_dispatch__", noting)
@@ -41,9 +51,27 @@ def autocast_noted(outermost: Any) -> AbstractContextManager[object]:
 
 def casts_around(node: fx.Node) -> dict[str, Any]:
     """By operator, the devices and dtypes of the autocast in which this traced node calls it."""
-    # Tracing takes the backward pass to run in the forward pass's autocast, which eager has left.
     tag = node.meta.get("partitioner_tag")
-    if tag == "is_backward" or (not tag and node.meta.get("autograd_backward")):
-        return {}
-    casts: dict[str, Any] = node.meta.get("custom", {}).get(_KEY, {})
+    backward = tag == "is_backward" or (not tag and node.meta.get("autograd_backward"))
+    casts: dict[str, Any] = node.meta.get("custom", {}).get(_BACKWARD if backward else _FORWARD, {})
     return casts
+
+
+def require_one_dtype(joint: fx.GraphModule) -> None:
+    """Raises for a matmul that eager would refuse without autocast. Tracing lets it pass."""
+    for node in (x for x in joint.graph.nodes if _PRODUCT.fullmatch(str(x.target))):
+        if len({x.dtype for given in node.all_input_nodes for x in tensors_of(given)}) > 1:
+            raise RuntimeError(f"the operands of {node.target} differ in dtype")
+
+
+def with_backward_outside[Result](trace: Callable[[], Result]) -> Result:
+    """AOTAutograd takes `backward()` to be called in the forward pass's autocast, against torch's
+    advice, and would find the gradients of a float32 region in 16 bits."""
+    setting = torch._functorch.config.backward_pass_autocast
+    if setting != "same_as_forward" or not torch._C._is_any_autocast_enabled():
+        return trace()
+    try:
+        with torch._functorch.config.patch(backward_pass_autocast="off"):
+            return trace()
+    except RuntimeError:  # a gradient that mixes dtypes needs autocast in eager too
+        return trace()

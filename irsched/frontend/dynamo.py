@@ -16,10 +16,11 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from irsched.cache.traces import Boxed, Compiled, cached_tracing
-from irsched.frontend.autocast import autocast_noted
+from irsched.frontend.autocast import autocast_noted, with_backward_outside
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.dynamo_nodes import differentiably_overwritten
 from irsched.frontend.fx import import_fx
+from irsched.frontend.guards import guard_leaves, integers_fit
 from irsched.frontend.hazards import hazard_in
 from irsched.frontend.masks import simplify_masks
 from irsched.frontend.partition import partition
@@ -127,6 +128,29 @@ def _compile(
     return run
 
 
+def _traced(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options
+) -> tuple[Callable[..., Any], set[int]]:
+    """The compiled graph, and the inputs that AOTAutograd merged."""
+    names = _user_names(module)
+    with (
+        # Or checkpointed dropout on a GPU would draw from generators of its own, unlike eager.
+        torch._functorch.config.patch(graphsafe_rng_functionalization=False),
+        autocast_noted(FunctionalTensorMode),
+        overwritten_views_located(),
+        merges_noticed(inputs) as merged,
+        cached_tracing(module, inputs, options) as cached,
+    ):
+        return aot_autograd(
+            fw_compiler=partial(_compile, "forward", options, names, cached),
+            bw_compiler=partial(_compile, "backward", options, names, cached),
+            inference_compiler=partial(_compile, "inference", options, names, cached),
+            partition_fn=partition,
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+        )(module, inputs), merged
+
+
 @collector_paused()
 def backend(
     module: fx.GraphModule,
@@ -135,9 +159,11 @@ def backend(
     options: dict[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    settings, names = Options.of(options or {}, mode), _user_names(module)
+    settings = Options.of(options or {}, mode)
+    guard_leaves()
     hide_collectives_from_autograd(module)
-    if reason := hazard_in(module):
+    reason = hazard_in(module) if integers_fit(example_inputs) else "an integer is past 64 bits"
+    if reason:
         _warn(reason)
         return module.forward
     draw_into_new_tensors(module)
@@ -145,29 +171,16 @@ def backend(
     keep_strides_through_writes(module)
     if any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):
         start_triton()
-    with (
-        progress("compiling"),
-        # Or checkpointed dropout on a GPU would draw from generators of its own, unlike eager.
-        torch._functorch.config.patch(graphsafe_rng_functionalization=False),
-        autocast_noted(FunctionalTensorMode),
-        overwritten_views_located(),
-        merges_noticed(example_inputs) as merged,
-        cached_tracing(module, example_inputs, settings) as cached,
-    ):
-        try:
-            compiled = aot_autograd(
-                fw_compiler=partial(_compile, "forward", settings, names, cached),
-                bw_compiler=partial(_compile, "backward", settings, names, cached),
-                inference_compiler=partial(_compile, "inference", settings, names, cached),
-                partition_fn=partition,
-                decompositions=decompositions(),
-                keep_inference_input_mutations=True,
-            )(module, example_inputs)
-        except (RuntimeError, AssertionError) as error:
-            if not (reasons := [x for words, x in _REFUSALS.items() if words in str(error)]):
-                raise
-            _warn(reasons[0])
-            return module.forward
+    try:
+        with progress("compiling"):
+            compiled, merged = with_backward_outside(
+                partial(_traced, module, example_inputs, settings)
+            )
+    except (RuntimeError, AssertionError) as error:
+        if not (reasons := [x for words, x in _REFUSALS.items() if words in str(error)]):
+            raise
+        _warn(reasons[0])
+        return module.forward
     fits = placement_check(example_inputs, merged, differentiably_overwritten(module))
 
     def run(*args: Any) -> Any:

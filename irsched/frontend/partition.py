@@ -15,6 +15,7 @@ from torch._prims.rng_prims import run_with_rng_state
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
+from irsched.frontend.autocast import require_one_dtype
 from irsched.frontend.dynamo_nodes import storages_of
 from irsched.frontend.importer import fake_of, name_of
 from irsched.frontend.masks import simplify_masks
@@ -118,6 +119,7 @@ def _equal_calls_may_merge(joint: fx.GraphModule, results: int) -> bool:
 
 
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    require_one_dtype(joint)
     # Autograd detaches each result that it saves, and torch recomputes nothing past a detach.
     for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
         with joint.graph.inserting_before(node):

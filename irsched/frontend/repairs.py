@@ -28,6 +28,7 @@ from irsched.frontend.dynamo_nodes import (
 
 _IN_PLACE_COLLECTIVE = re.compile(r'_functional_collectives\.py", line \d+, in \w+_inplace\b')
 _WRITES_A_LIST = re.compile(r"_foreach_\w+_|_amp_foreach_\w+_")
+_CONTIGUOUS_DRAWS = ("bernoulli", "normal", "poisson")
 _data_of: Any = vars(torch._C._autograd)["_get_data_attr"]  # whose writes autograd does not count
 auto_functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
 _traced_slice = auto_functionalize.try_use_slice
@@ -92,13 +93,13 @@ def keep_strides_through_writes(module: fx.GraphModule) -> None:
 
 
 def draw_into_new_tensors(module: fx.GraphModule) -> None:
-    """Traced, `x.bernoulli(p)` looks like `x.bernoulli_(p)`, but eager's result is contiguous."""
+    """Traced, these keep their arguments' strides, but eager's results are contiguous."""
     for part in modules_in(module):
         calls = (x for x in part.graph.nodes if x.op.startswith("call") and not any(written_by(x)))
-        for node in (draws := [x for x in calls if called(x) == "bernoulli"]):
+        for node in (draws := [x for x in calls if called(x) in _CONTIGUOUS_DRAWS]):
             with part.graph.inserting_before(node):
-                source = node.all_input_nodes[0]
-                node.replace_input_with(source, part.graph.call_method("contiguous", (source,)))
+                for x in filter(tensors_of, node.all_input_nodes):
+                    node.replace_input_with(x, part.graph.call_method("contiguous", (x,)))
         if draws:
             part.recompile()
 
