@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from irsched.dialects.graph import GraphOp
 from irsched.options import Options
 from irsched.passes.chain import ChainPass
+from irsched.passes.editor import GraphPass
 from irsched.passes.report import Report, schedule_of
 from irsched.progress import progress
 from irsched.runtime.inputs import OverlapCheck, TypeCheck, UnfitArguments
@@ -49,11 +50,12 @@ class Program:
         any_device: bool = False,
         flatten: Callable[..., list[Any]] = lambda *args: list(args),
         unflatten: Callable[[list[Any]], Any] = _as_python_would,
+        first: Sequence[GraphPass] = (),
     ) -> None:
         self._original, self._options, self._any_device = original, options, any_device
         self._runs: dict[torch.device, Run] = {}
         self._flatten, self._unflatten = flatten, unflatten
-        stages = options.pipeline(original.device)
+        stages = [*first, *options.pipeline(original.device)]
         asks = options.rewrite_collectives == "agreed" and original.communicates
         self._version = self._best = original.compile(stages)
         self._as_written: Callable[[], Version] | None = None

@@ -71,14 +71,14 @@ class Version:
 class Original:
     """A graph as it was imported."""
 
-    def __init__(self, imported: Imported) -> None:
+    def __init__(self, imported: Imported, reused: bool = False) -> None:
         graph = imported.graph
         self.name, self.device, self.bound = graph.sym_name.data, imported.device, imported.bound
         self.hidden_outputs, self.offsets = imported.hidden_outputs, imported.offsets
         self.communicates, self.rewrites = bool(chain_of(graph)), rewrites_of(graph)
         self._graph: GraphOp | None = graph  # until the passes take it
-        # For a key, or for a second version that leaves the collectives as they are written.
-        self._text = to_text(graph) if self.communicates or Store.configured() else ""
+        # For a key, or for another version, such as one that leaves the collectives as written.
+        self._text = to_text(graph) if reused or self.communicates or Store.configured() else ""
 
     def __getstate__(self) -> dict[str, Any]:
         if self.bound or not self._text:

@@ -66,6 +66,16 @@ def layer_args(rows=4):
     return torch.randn(rows, 3), torch.randn(3, 5, requires_grad=True), torch.randn(6)
 
 
+def test_a_warm_start_may_leave_out_other_gradients():
+    def both(x):
+        return x.sin().sum(), x.sqrt().sum()
+
+    x = torch.zeros(2, requires_grad=True)
+    for work, n, want in [(COLD, 1, torch.inf), ("compile parse", 0, 1), (WARM, 0, 1)]:
+        with start(work):
+            assert torch.autograd.grad(compiler()(both)(x)[n], x)[0].tolist() == [want, want]
+
+
 def test_a_warm_start_gives_the_same_programs(mode):
     args, found = [x.detach().to(mode).requires_grad_(x.requires_grad) for x in layer_args()], []
     # Shuffled programs have their own code, which is written from the graph.

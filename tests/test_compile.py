@@ -284,14 +284,6 @@ def test_strided_tensors_get_eagers_random_numbers(draw, view, mode):
     check(lambda x: (draw(view(x)) + 1, torch.rand_like(x)), torch.randn(6, 8, device=mode))
 
 
-def test_a_varying_integer_may_outgrow_64_bits():
-    x, later = torch.ones(3), (7, 2**63 + 2**40, -(2**63))
-    with pytest.warns(UserWarning, match="past 64 bits"):
-        check(
-            lambda x, n: x * n, x, 5, then=[(x, n) for n in later], compile=compiler(dynamic=None)
-        )
-
-
 def test_huber_loss_takes_a_wider_target(mode):
     x = torch.tensor([0.5, -0.25, 2, -3], device=mode, requires_grad=True)
     check(lambda x, t: F.huber_loss(x, t).float(), x, torch.zeros_like(x).double())

@@ -60,6 +60,35 @@ def test_stock_optimizers_are_in_the_graph(name, mode):
     assert len(follows_eager(OPTIMIZERS[name], mode)) == 1
 
 
+@not_interpreted
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_fused_update_rounds_once(dtype, mode):
+    def trained(compile):
+        weight = torch.full((64,), 0.02, dtype=dtype, device=mode, requires_grad=True)
+        optimizer = AdamW([weight], 1e-3, amsgrad=True, fused=True)
+        step = compile(lambda grad: finish((weight * grad).sum(), optimizer))
+        for grad in grads:
+            step(grad.clone())
+        return weight, optimizer.state[weight]["exp_avg_sq"]
+
+    torch.manual_seed(0)
+    grads = (torch.randn(200, 64, device=mode) / 100).to(dtype)
+    for got, want in zip(trained(irsched.compile_step), trained(lambda fn: fn), strict=True):
+        assert (got - want).float().norm() < 2e-3 * want.float().norm()
+
+
+def test_a_metric_beside_a_graph_break_spoils_no_gradient():
+    def body(model, optimizer, step):
+        def logged(x):
+            loss = model(x).square().mean() + 100
+            perplexity, _ = loss.exp(), loss.item()
+            return finish(loss, optimizer), perplexity
+
+        return logged
+
+    follows_eager(OPTIMIZERS["sgd"], "cpu", body, steps=3)
+
+
 def test_a_schedule_needs_no_new_graph(mode):
     def body(model, optimizer, step):
         scheduler = lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=10)

@@ -99,8 +99,67 @@ def test_a_saved_tensor_of_fixed_size_may_have_symbolic_strides():
     check(fn, torch.randn(14, 9, requires_grad=True), backward=True, compile=compiler(dynamic=True))
 
 
-@pytest.mark.parametrize("asks", [lambda x: x.is_leaf, lambda x: x.grad_fn is None])
-def test_a_branch_on_being_a_leaf_is_taken_again(asks):
-    compiled = torch.compile(lambda x, y: y * (2 if asks(x) else 3), backend="irsched")
-    leaf, one = torch.ones(2, requires_grad=True), torch.ones(())
-    assert [compiled(x, one).item() for x in (leaf, leaf * 1, leaf)] == [2, 3, 2]
+def with_metrics(x, w, v):
+    """Each metric has an infinite derivative, or shares its memory with another."""
+    h = x @ w
+    first, second = h.chunk(2)
+    rows = (h * 0).sqrt()
+    metrics = (h - h.detach()).square().mean().sqrt(), (second * 0).log(), rows[0], rows[1]
+    return first.sin().sum(), *metrics, x @ v
+
+
+def gradients(run, chosen, *args):
+    results = run(*args)
+    return torch.autograd.grad([results[n].sum() for n in chosen], args[1:], allow_unused=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_that_gets_no_gradient_gives_none(dynamic, mode):
+    x = torch.randn(4, 3, device=mode)
+    weights = [torch.randn(3, 5, device=mode, requires_grad=True) for _ in range(2)]
+    compiled = compiler(dynamic=dynamic)(with_metrics)
+    for chosen in ([0], [5], [0, 5], [0, 3], [0]):
+        got, want = (gradients(run, chosen, x, *weights) for run in (compiled, with_metrics))
+        torch.testing.assert_close(got, want, equal_nan=True)
+
+
+class Auxiliary(torch.autograd.Function):
+    """Gives a loss a gradient of its own, as a mixture of experts does."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, torch.full((), 0.5)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first / (second.norm() + 2)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w, v: (Auxiliary.apply(x * w, loss := v.square().sum()), loss),
+        lambda x, w, v: Scaled.apply(x * w * v),
+    ],
+)
+def test_a_custom_gradient_need_not_be_linear(fn):
+    args = [torch.randn(3, requires_grad=True) for _ in range(3)]
+    torch.testing.assert_close(*(gradients(run, [0], *args) for run in (compiler()(fn), fn)))
+
+
+def test_a_graph_may_be_kept_after_one_was_not():
+    x, compiled = torch.randn(3, requires_grad=True), compiler()(lambda x: (x @ x).sin().exp())
+    (first,) = torch.autograd.grad(compiled(x), x)
+    loss = compiled(x)
+    for keep in (True, False):
+        assert torch.equal(torch.autograd.grad(loss, x, retain_graph=keep)[0], first)

@@ -34,10 +34,13 @@ _MODULES = re.compile(r"torch(\..*)?|_operator|math|builtins")
 _META = ("example_value", "stack_trace", "custom", "recompute", "ac_graph_id")
 _VARIABLES = re.compile(r"TORCH_(?!NCCL_|FR_|LOGS|TRACE)")
 # These steer what composite operators, such as attention, turn into.
+ATTENTION_SWITCHES = [
+    *(f"_get_{name}_sdp_enabled" for name in ("flash", "mem_efficient", "math", "cudnn")),
+    *("_get_overrideable_sdp_enabled", "_get_sdp_priority_order"),
+]
 _SWITCHES = """
-    _get_cudnn_enabled _get_mkldnn_enabled _get_flash_sdp_enabled _get_mem_efficient_sdp_enabled
-    _get_math_sdp_enabled _get_cudnn_sdp_enabled _get_overrideable_sdp_enabled
-    _get_sdp_priority_order _get_math_sdp_allow_fp16_bf16_reduction _get_cudnn_deterministic
+    _get_cudnn_enabled _get_mkldnn_enabled
+    _get_math_sdp_allow_fp16_bf16_reduction _get_cudnn_deterministic
     _get_deterministic_algorithms _get_deterministic_algorithms_warn_only
     _get_deterministic_fill_uninitialized_memory _get_default_device get_default_dtype
     is_grad_enabled is_inference_mode_enabled is_autocast_cache_enabled is_anomaly_enabled
@@ -121,7 +124,8 @@ class _Description:
         from torch._inductor import config as inductor
         from torch.fx.experimental import _config as shapes
 
-        yield self.value([getattr(torch._C, name)() for name in _SWITCHES.split()])
+        switches = [*ATTENTION_SWITCHES, *_SWITCHES.split()]
+        yield self.value([getattr(torch._C, name)() for name in switches])
         yield sorted((name, os.environ[name]) for name in filter(_VARIABLES.match, os.environ))
         for device in sorted(self.devices, key=str):
             casts = device.type != "meta" and torch.is_autocast_enabled(device.type)

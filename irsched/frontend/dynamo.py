@@ -20,7 +20,7 @@ from irsched.frontend.autocast import autocast_noted, with_backward_outside
 from irsched.frontend.decompositions import decompositions
 from irsched.frontend.dynamo_nodes import differentiably_overwritten
 from irsched.frontend.fx import import_fx
-from irsched.frontend.guards import guard_leaves, integers_fit
+from irsched.frontend.guards import add_guards, integers_fit
 from irsched.frontend.hazards import hazard_in
 from irsched.frontend.masks import simplify_masks
 from irsched.frontend.partition import partition
@@ -33,7 +33,9 @@ from irsched.frontend.repairs import (
 )
 from irsched.frontend.shared_inputs import merges_noticed, placement_check
 from irsched.frontend.symbols import Unsupported
+from irsched.frontend.tangents import Tangents, missing_noted
 from irsched.options import Options
+from irsched.passes.editor import GraphPass
 from irsched.passes.pipeline import collector_paused
 from irsched.program import Program
 from irsched.progress import progress
@@ -76,21 +78,20 @@ def _aliases_of_inputs(module: fx.GraphModule) -> list[int]:
     ]
 
 
-def _saved_activations(at_once: bool) -> Sequence[int]:
+def _saved_activations() -> Sequence[int]:
     """The inputs of a backward graph that nothing else refers to."""
     context = torch._guards.TracingContext.try_get()
     if not context or not context.fw_metadata:
         return ()
     saved: Sequence[int] = context.fw_metadata.bw_donated_idxs or ()
-    if at_once:
-        # Torch would refuse `retain_graph` for fear that they are overwritten. They never are.
-        context.fw_metadata.bw_donated_idxs = []
+    # Torch would refuse `retain_graph` for fear that they are overwritten. They never are.
+    context.fw_metadata.bw_donated_idxs = []
     return saved
 
 
-def _build(original: Original, options: Options) -> Boxed:
+def _build(original: Original, options: Options, first: Sequence[GraphPass] = ()) -> Boxed:
     with progress(original.name):
-        program = Program(original, options)
+        program = Program(original, options, first=first)
         checks = [Restride(program.interface)] if original.name == "backward" else []
         return program.boxed(original.device, *checks, for_autograd=original.name == "forward")
 
@@ -109,12 +110,15 @@ def _compile(
     if name == "inference":  # `partition` has seen the others
         simplify_masks(module)
     backward = name == "backward"
-    released = _saved_activations(at_once=cached) if backward else ()
+    released = _saved_activations() if backward else ()
     try:
         aliases = () if backward else _aliases_of_inputs(module)
         imported = import_fx(module, name, functional=True, aliases=aliases)
         imported.graph.release(released)
-        build: Callable[[], Boxed] = partial(_build, Original(imported), options)
+        tangents = Tangents.of(module) if backward else None
+        build: Callable[[], Boxed] = partial(_build, Original(imported, bool(tangents)), options)
+        if tangents:
+            build = partial(tangents.choosing, build)
     except Unsupported as reason:
         _warn(reason)
 
@@ -160,7 +164,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     settings = Options.of(options or {}, mode)
-    guard_leaves()
+    add_guards(module)
     hide_collectives_from_autograd(module)
     reason = hazard_in(module) if integers_fit(example_inputs) else "an integer is past 64 bits"
     if reason:
@@ -181,6 +185,7 @@ def backend(
             raise
         _warn(reasons[0])
         return module.forward
+    compiled = missing_noted(compiled, module)
     fits = placement_check(example_inputs, merged, differentiably_overwritten(module))
 
     def run(*args: Any) -> Any:

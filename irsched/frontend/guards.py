@@ -6,23 +6,40 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, TensorPropertySource
+from torch._dynamo.source import AttrSource, GlobalStateSource, TensorPropertySource
 
+from irsched.cache.trace_key import ATTENTION_SWITCHES
+from irsched.frontend.dynamo_nodes import called, modules_in
 from irsched.frontend.importer import LIBRARY
 
 _HISTORY = {"is_leaf", "grad_fn"}
 
 
-def guard_leaves() -> None:
-    """Only where the user's code may ask, since other graphs serve leaves and results alike."""
-    context = torch._guards.TracingContext.try_get()
-    asking = (x for x in context.traced_code if _HISTORY & {*x.co_names}) if context else ()
-    if context and not all(LIBRARY.search(code.co_filename) for code in asking):
-        for guard in list(context.guards_context.dynamo_guards):
-            if guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH:
-                leaf = AttrSource(guard.originating_source, "is_leaf")
-                install_guard(leaf.make_guard(GuardBuilder.CONSTANT_MATCH))
+def _guard_attention(builder: Any, guard: Any) -> None:
+    """`sdpa_kernel` sets these."""
+    switches = [getattr(torch._C, name) for name in ATTENTION_SWITCHES]
+    wanted = [read() for read in switches]
+    builder.guard_manager.root.add_lambda_guard(
+        lambda _: [read() for read in switches] == wanted, ["the same attention kernels"], None
+    )
+
+
+def add_guards(module: fx.GraphModule) -> None:
+    if not (context := torch._guards.TracingContext.try_get()):
+        return
+    # Graphs that never ask serve leaves and results alike.
+    asking = (code for code in context.traced_code if _HISTORY.intersection(code.co_names))
+    asks_history = not all(LIBRARY.search(code.co_filename) for code in asking)
+    for guard in list(context.guards_context.dynamo_guards):
+        source, kind = guard.originating_source, guard.inner_create_fn()
+        if kind is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:  # which checks nothing by default
+            install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+        elif kind is GuardBuilder.TENSOR_MATCH and asks_history:
+            install_guard(AttrSource(source, "is_leaf").make_guard(GuardBuilder.CONSTANT_MATCH))
+    if any("attention" in called(x) for part in modules_in(module) for x in part.graph.nodes):
+        install_guard(GlobalStateSource().make_guard(_guard_attention))
 
 
 def integers_fit(inputs: Sequence[Any]) -> bool:

@@ -36,6 +36,10 @@ def _local_grad(weight: Tensor) -> Tensor:
     return _local(grad)
 
 
+def _wide(tensors: Tensors) -> list[Tensor]:
+    return [x.to(torch.promote_types(x.dtype, torch.float32), copy=True) for x in tensors]
+
+
 def _sgd(slots: list[Slot], weights: Tensors, grads: Tensors, group: Table) -> None:
     if group["weight_decay"]:
         grads = _foreach_add(grads, _foreach_mul(weights, group["weight_decay"]))
@@ -67,6 +71,10 @@ def _adam(slots: list[Slot], weights: Tensors, grads: Tensors, group: Table) -> 
             state["step"] = torch.zeros((), device=weight.device if on_device else "cpu")
             state.update({name: torch.zeros_like(weight) for name in names})
     means, squares, *most = ([_local(state[name]) for _, state in slots] for name in names)
+    kept = [*weights, *means, *squares, *(most[0] if most else ())]
+    if widens := group["fused"] and any(x.itemsize < 4 for x in weights):
+        weights, grads, means, squares = map(_wide, (weights, grads, means, squares))
+        most = [_wide(x) for x in most]
     if decay and group["decoupled_weight_decay"]:
         torch._foreach_mul_(weights, 1 - lr * decay)
     elif decay:
@@ -89,6 +97,8 @@ def _adam(slots: list[Slot], weights: Tensors, grads: Tensors, group: Table) -> 
     roots = _foreach_div(_foreach_sqrt(most[0] if most else squares), _foreach_sqrt(second))
     moves = _foreach_div(means, _foreach_add(roots, group["eps"]))
     torch._foreach_addcmul_(weights, moves, _foreach_div([one * -lr] * len(slots), first))
+    if widens:  # torch's fused update rounds only here
+        torch._foreach_copy_(kept, [*weights, *means, *squares, *(most[0] if most else ())])
 
 
 _UPDATES: dict[type, Callable[[list[Slot], Tensors, Tensors, Table], None]] = {

@@ -17,7 +17,8 @@ from unittest import mock
 import torch
 from torch import Tensor, fx
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis, unimplemented
-from torch._dynamo.source import CallMethodItemSource
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, CallMethodItemSource
 from torch._dynamo.symbolic_convert import (
     InstructionTranslator,
     InstructionTranslatorBase,
@@ -44,6 +45,13 @@ _format = InstructionTranslatorBase._format_value
 
 def is_hooked(x: object) -> bool:
     return isinstance(x, Tensor) and bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def _guard_against_hooks(argument: Any) -> None:
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        never = getattr(argument.example, name) is None
+        check = GuardBuilder.NONE_MATCH if never else GuardBuilder.SEQUENCE_LENGTH
+        install_guard(AttrSource(argument.source, name).make_guard(check))
 
 
 def _has_node_hooks(x: object) -> bool:
@@ -192,10 +200,12 @@ class Tracer:
         def leaves(*args: Any, **kwargs: Any) -> Any:
             """Dynamo does nothing if all are behind a graph break, and it skips their hooks."""
             found = _leaves_of(*args, **kwargs) or []
-            arguments = (x.as_proxy().node.meta.get("grapharg") for x in found)
-            hooked = (is_hooked(x.example) or _has_node_hooks(x.example) for x in arguments if x)
+            arguments = [y for x in found if (y := x.as_proxy().node.meta.get("grapharg"))]
+            hooked = (is_hooked(x.example) or _has_node_hooks(x.example) for x in arguments)
             if not (self.reach.whole and found) or any(hooked):
                 _break_graph("irsched leaves this backward pass to autograd")
+            for argument in arguments:
+                _guard_against_hooks(argument)
             return found
 
         with (

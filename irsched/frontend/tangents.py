@@ -1,0 +1,97 @@
+"""Tells a backward graph which results got no gradient, before autograd makes zeros for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.eval_frame import skip_code
+from torch._functorch._aot_autograd.descriptors import (
+    GradAOTOutput,
+    IntermediateBaseAOTOutput,
+    PlainAOTOutput,
+)
+
+from irsched.cache.traces import Boxed
+from irsched.frontend.dynamo_nodes import differentiably_overwritten, tensors_of
+from irsched.passes.editor import GraphPass
+from irsched.passes.unreached import SkipUnreached
+
+_MISSING = "irsched_missing"  # in the metadata of an autograd node
+_current_node: Any = torch._C._current_autograd_node
+
+
+def _note_missing(gradients: Sequence[Any]) -> None:
+    if not torch.compiler.is_compiling() and (node := _current_node()):
+        node.metadata[_MISSING] = {n for n, x in enumerate(gradients) if x is None}
+
+
+skip_code(_note_missing.__code__)  # `backward()` may be called inside a compiled function
+
+
+def missing_noted(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
+    """`run` stands for this graph from Dynamo."""
+    outputs: Any = module.graph.output_node().args[0]
+    given = enumerate(outputs if isinstance(outputs, list | tuple) else ())
+    tracked = [n for n, x in given if x and any(y.grad_fn for y in tensors_of(x))]
+    if not tracked or len(tracked) + len(differentiably_overwritten(module)) < 2:
+        return run
+
+    def noted(*args: Any) -> Any:
+        results = run(*args)
+        bases = (x if (x := results[n])._base is None else x._base for n in tracked)
+        for node in {x.grad_fn for x in bases}:
+            if type(node).__name__ == "CompiledFunctionBackward":
+                node.register_prehook(_note_missing)
+        return results
+
+    return noted
+
+
+@dataclass(frozen=True)
+class Tangents:
+    """Of a backward graph."""
+
+    places: dict[int, int | None]  # by input, the place among the autograd node's, if it is known
+    gradients: tuple[int, ...]  # the outputs that are whole gradients, unlike a DTensor's part
+
+    @staticmethod
+    def of(module: fx.GraphModule) -> Tangents | None:
+        """None unless there are several."""
+        if not (context := torch._guards.TracingContext.try_get()) or not context.fw_metadata:
+            return None
+        first = context.fw_metadata.num_mutated_inp_runtime_indices
+        after_outputs = first + context.fw_metadata.num_outputs
+        bases: dict[object, int] = {}
+        places: dict[int, int | None] = {}
+        for n, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            if (source := node.meta.get("desc")) and source.is_tangent():
+                while hasattr(source, "base"):  # a part of a tensor subclass
+                    source = source.base
+                places[n] = None
+                if isinstance(source.output, PlainAOTOutput):
+                    places[n] = first + source.output.idx
+                elif isinstance(source.output, IntermediateBaseAOTOutput):
+                    places[n] = bases.setdefault(source.output, after_outputs + len(bases))
+        described = enumerate(module.graph.output_node().meta.get("desc", ()))
+        gradients = tuple(n for n, x in described if isinstance(x, GradAOTOutput))
+        return Tangents(places, gradients) if len(set(places.values())) > 1 else None
+
+    def choosing(self, build: Callable[..., Boxed]) -> Boxed:
+        """Builds a program, from the passes to put first, for each choice of missing ones."""
+
+        @cache
+        def built(missing: tuple[int, ...]) -> Boxed:
+            present = tuple(n for n in self.places if n not in missing)
+            first: list[GraphPass] = [SkipUnreached(missing, present, self.gradients)]
+            return build(first if missing else [])
+
+        def run(args: list[Any]) -> Any:
+            noted = node.metadata.pop(_MISSING, ()) if (node := _current_node()) else ()
+            return built(tuple(n for n, place in self.places.items() if place in noted))(args)
+
+        return run
