@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from xdsl.ir import SSAValue
 
 from irsched.dialects.dtypes import BOOL
-from irsched.dialects.graph import GraphOp, ReturnOp, Storages, is_lent
+from irsched.dialects.graph import GraphOp, ReturnOp, Storages, is_lent, producer_of
 from irsched.dialects.ops import CallOp
 from irsched.dialects.step import Step, version_of
 from irsched.dialects.types import TensorType, is_tensor, layout_of
@@ -21,14 +21,13 @@ from irsched.passes.editor import Editor, GraphPass, order_readers
 _JOINS = ("aten.add.Tensor", "aten.cat.default")
 
 
-def _zeroed(editor: Editor, version: SSAValue, user: Step) -> SSAValue:
+def _zeroed(editor: Editor, version: SSAValue, near: Step) -> SSAValue:
     """Only NaN is taken for zero, since a custom gradient need not be linear."""
 
     def call(target: str, kind: TensorType, *rest: SSAValue | int) -> SSAValue:
-        step = CallOp.of([version, *rest], target=target, returns=kind, location=user.location)
+        step = CallOp.of([version, *rest], target=target, returns=kind, location=near.location)
         step.set_label("unreached")
-        step.follow(user.after)
-        editor.add(step, near=user)
+        editor.add(step, near)
         editor.settle([step])
         return step.fresh[0]
 
@@ -56,7 +55,8 @@ class SkipUnreached(GraphPass):
 
     missing: tuple[int, ...]  # the inputs that are tangents, but stand for none
     present: tuple[int, ...]  # the other tangents
-    optional: tuple[int, ...]  # the outputs that may be None
+    gradients: tuple[int, ...]  # the outputs that may be None
+    parts: tuple[int, ...]  # those that are part of a gradient, and must be tensors
 
     def run(self, graph: GraphOp) -> None:
         # For each version that follows from tangents, whether one of them is present.
@@ -80,8 +80,11 @@ class SkipUnreached(GraphPass):
                     _shield(editor, step, spoiled)
                 reached.update(dict.fromkeys(step.results[:-1], real))
             outputs = list(graph.terminator.spelled()[0])
-            for n in self.optional:
+            for n in self.gradients + self.parts:
                 if isinstance(x := outputs[n], SSAValue) and not reached.get(version_of(x), True):
-                    outputs[n] = None
+                    if n in self.gradients:
+                        outputs[n] = None
+                    elif needs_shield(version_of(x)) and (last := producer_of(x)):
+                        outputs[n] = graph.view(_zeroed(editor, version_of(x), last), layout_of(x))
             graph.block.erase_op(graph.terminator)
             graph.add(ReturnOp.of(outputs))

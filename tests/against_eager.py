@@ -82,6 +82,7 @@ def _tensors(role, tree):
 
 def _backward(roots, seed):
     """Backpropagates random gradients: uniform ones would hide a permutation."""
+    roots = roots if seed % 2 else roots[::2]  # a caller need not use every result
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     rng = torch.Generator().manual_seed(1000 * rank + seed)
     torch.autograd.backward(

@@ -121,6 +121,19 @@ def sharding_in_the_graph(device):
     assert all(program.report.collectives for program in trains_as_in_eager(spread, device))
 
 
+@on_every_rank
+def a_result_without_a_gradient_spoils_no_shard(device):
+    model = blocks(device)
+    irsched.data_parallel(model, init_device_mesh(device, (dist.get_world_size(),)))
+
+    def with_metric(x):
+        return (h := model[0](x)).sum(), (model[1](h) * 0).sqrt().sum()
+
+    torch.compile(with_metric, backend="irsched")(torch.randn(2, 8, device=device))[0].backward()
+    used, unused = ([whole(x.grad) for x in block.parameters()] for block in model)
+    assert all(x.any() and x.isfinite().all() for x in used) and not any(map(torch.any, unused))
+
+
 def trained_by_steps(model, compile, device, rank):
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
 

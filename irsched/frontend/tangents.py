@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo import compiled_autograd
 from torch._dynamo.eval_frame import skip_code
 from torch._functorch._aot_autograd.descriptors import (
     GradAOTOutput,
@@ -43,6 +44,8 @@ def missing_noted(run: Callable[..., Any], module: fx.GraphModule) -> Callable[.
 
     def noted(*args: Any) -> Any:
         results = run(*args)
+        if compiled_autograd.compiled_autograd_enabled:  # which may crash on such a hook
+            return results
         bases = (x if (x := results[n])._base is None else x._base for n in tracked)
         for node in {x.grad_fn for x in bases}:
             if type(node).__name__ == "CompiledFunctionBackward":
@@ -52,12 +55,18 @@ def missing_noted(run: Callable[..., Any], module: fx.GraphModule) -> Callable[.
     return noted
 
 
+def _whole(description: Any) -> Any:
+    """Of the tensor subclass, if this describes a part of one."""
+    return _whole(description.base) if hasattr(description, "base") else description
+
+
 @dataclass(frozen=True)
 class Tangents:
     """Of a backward graph."""
 
     places: dict[int, int | None]  # by input, the place among the autograd node's, if it is known
-    gradients: tuple[int, ...]  # the outputs that are whole gradients, unlike a DTensor's part
+    gradients: tuple[int, ...]  # among the outputs
+    parts: tuple[int, ...]  # likewise, of a gradient such as a DTensor
 
     @staticmethod
     def of(module: fx.GraphModule) -> Tangents | None:
@@ -70,16 +79,15 @@ class Tangents:
         places: dict[int, int | None] = {}
         for n, node in enumerate(module.graph.find_nodes(op="placeholder")):
             if (source := node.meta.get("desc")) and source.is_tangent():
-                while hasattr(source, "base"):  # a part of a tensor subclass
-                    source = source.base
-                places[n] = None
-                if isinstance(source.output, PlainAOTOutput):
-                    places[n] = first + source.output.idx
-                elif isinstance(source.output, IntermediateBaseAOTOutput):
-                    places[n] = bases.setdefault(source.output, after_outputs + len(bases))
+                places[n], output = None, _whole(source).output
+                if isinstance(output, PlainAOTOutput):
+                    places[n] = first + output.idx
+                elif isinstance(output, IntermediateBaseAOTOutput):
+                    places[n] = bases.setdefault(output, after_outputs + len(bases))
         described = enumerate(module.graph.output_node().meta.get("desc", ()))
-        gradients = tuple(n for n, x in described if isinstance(x, GradAOTOutput))
-        return Tangents(places, gradients) if len(set(places.values())) > 1 else None
+        whole = {n: x is _whole(x) for n, x in described if isinstance(_whole(x), GradAOTOutput)}
+        gradients, parts = (tuple(n for n in whole if whole[n] is x) for x in (True, False))
+        return Tangents(places, gradients, parts) if len(set(places.values())) > 1 else None
 
     def choosing(self, build: Callable[..., Boxed]) -> Boxed:
         """Builds a program, from the passes to put first, for each choice of missing ones."""
@@ -87,7 +95,7 @@ class Tangents:
         @cache
         def built(missing: tuple[int, ...]) -> Boxed:
             present = tuple(n for n in self.places if n not in missing)
-            first: list[GraphPass] = [SkipUnreached(missing, present, self.gradients)]
+            first: list[GraphPass] = [SkipUnreached(missing, present, self.gradients, self.parts)]
             return build(first if missing else [])
 
         def run(args: list[Any]) -> Any:
