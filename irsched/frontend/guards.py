@@ -34,7 +34,8 @@ def add_guards(module: fx.GraphModule) -> None:
     asks_history = not all(LIBRARY.search(code.co_filename) for code in asking)
     for guard in list(context.guards_context.dynamo_guards):
         source, kind = guard.originating_source, guard.inner_create_fn()
-        if kind is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:  # which checks nothing by default
+        # By default that kind checks nothing. A hook with keywords is in two tables.
+        if kind is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT and guard.name.endswith("_hooks"):
             install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
         elif kind is GuardBuilder.TENSOR_MATCH and asks_history:
             install_guard(AttrSource(source, "is_leaf").make_guard(GuardBuilder.CONSTANT_MATCH))
