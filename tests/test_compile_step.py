@@ -74,7 +74,7 @@ def test_a_fused_update_rounds_once(dtype, mode):
     torch.manual_seed(0)
     grads = (torch.randn(200, 64, device=mode) / 100).to(dtype)
     for got, want in zip(trained(irsched.compile_step), trained(lambda fn: fn), strict=True):
-        assert (got - want).float().norm() < 2e-3 * want.float().norm()
+        assert (got - want).float().norm() < 2 * torch.finfo(dtype).eps * want.float().norm()
 
 
 def test_a_metric_beside_a_graph_break_spoils_no_gradient():
