@@ -2,18 +2,14 @@ import os
 import subprocess
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-
-# Triton decides on import whether its own library (tl.sum, ...) is interpreted, and could then
-# compile nothing. Import it before any test sets the variable.
-os.environ.pop("TRITON_INTERPRET", None)
-
 import torch
-import torch._dynamo
-import triton  # noqa: F401
 
+import quick
 from gpu_compilation import compiling_too
+from irsched.runtime import ranks
 
 
 def pytest_addoption(parser):
@@ -71,3 +67,12 @@ def command(tmp_path, monkeypatch, capfd):
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch._dynamo.reset()
+
+
+@pytest.fixture(autouse=True)
+def forked_ranks(request, monkeypatch):
+    """Forked ranks share one seed for hashes, which would hide ranks that disagree by it."""
+    spawns = request.node.get_closest_marker("spawns") or torch.cuda.is_available()
+    if not spawns:
+        contexts = {"spawn": quick.FORKED}
+        monkeypatch.setattr(ranks, "multiprocessing", SimpleNamespace(get_context=contexts.get))

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import quick  # noqa: F401
 from gpu_compilation import compiling_too
 from irsched.dialects.irs import graphs_in, parse
 from irsched.passes.agreement import check_agreement

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from irsched.runtime.ranks import RankError, run_on_local_ranks, torchrun_rank
 
+pytestmark = pytest.mark.spawns
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

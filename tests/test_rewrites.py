@@ -422,6 +422,7 @@ def run_check(name, device):
         return CHECKS[name](dist.get_rank())
 
 
+@pytest.mark.spawns
 @pytest.mark.xdist_group("rewrites")
 @pytest.mark.parametrize(
     ("mode", "name"),
