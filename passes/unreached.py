@@ -7,6 +7,7 @@ times infinity would spoil the gradients that are real.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 from xdsl.ir import SSAValue
 
@@ -32,8 +33,6 @@ def _zeroed(editor: Editor, version: SSAValue, near: Step) -> SSAValue:
         return step.fresh[0]
 
     kind = TensorType(layout := layout_of(version))
-    if is_lent(version):
-        return call("aten.zeros_like.default", kind)
     mask = call("aten.isnan.default", TensorType(replace(layout, dtype=BOOL)))
     return call("aten.masked_fill.Scalar", kind, mask, 0)
 
@@ -50,13 +49,13 @@ def _shield(editor: Editor, step: Step, versions: list[SSAValue]) -> None:
 
 
 @dataclass(frozen=True)
-class SkipUnreached(GraphPass):
-    name = "irs-skip-unreached"
+class ZeroUnreached(GraphPass):
+    name = "irs-zero-unreached"
 
     missing: tuple[int, ...]  # the inputs that are tangents, but stand for none
     present: tuple[int, ...]  # the other tangents
-    gradients: tuple[int, ...]  # the outputs that may be None
-    parts: tuple[int, ...]  # those that are part of a gradient, and must be tensors
+    # Among the outputs. None for one of them would reach hooks that eager never calls.
+    gradients: tuple[int, ...]
 
     def run(self, graph: GraphOp) -> None:
         # For each version that follows from tangents, whether one of them is present.
@@ -65,10 +64,9 @@ class SkipUnreached(GraphPass):
         storages = Storages()
 
         def needs_shield(x: SSAValue) -> bool:
-            if reached.get(x, True) or not is_tensor(x):
+            if reached.get(x, True) or not is_tensor(x) or is_lent(storages[x]):
                 return False
-            own = is_lent(x) or not is_lent(storages[x])
-            return own and layout_of(x).dtype.kind == "float" and layout_of(x).is_dense
+            return layout_of(x).dtype.kind == "float" and layout_of(x).is_dense
 
         with Editor(graph) as editor:
             for step in editor.steps():
@@ -80,11 +78,9 @@ class SkipUnreached(GraphPass):
                     _shield(editor, step, spoiled)
                 reached.update(dict.fromkeys(step.results[:-1], real))
             outputs = list(graph.terminator.spelled()[0])
-            for n in self.gradients + self.parts:
-                if isinstance(x := outputs[n], SSAValue) and not reached.get(version_of(x), True):
-                    if n in self.gradients:
-                        outputs[n] = None
-                    elif needs_shield(version_of(x)) and (last := producer_of(x)):
-                        outputs[n] = graph.view(_zeroed(editor, version_of(x), last), layout_of(x))
+            for n in self.gradients:
+                if isinstance(x := outputs[n], SSAValue) and needs_shield(version_of(x)):
+                    zeros = _zeroed(editor, version_of(x), cast(Step, producer_of(x)))
+                    outputs[n] = graph.view(zeros, layout_of(x))
             graph.block.erase_op(graph.terminator)
             graph.add(ReturnOp.of(outputs))

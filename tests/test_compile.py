@@ -622,3 +622,9 @@ def test_after_a_write_reshape_copies_just_where_eager_does(write, grad):
 
     for x in (torch.randn(4, 8, 4).transpose(0, 1), torch.randn(4, 8, 7)[..., :4]):
         check(fn, x.detach().requires_grad_(grad), backward=grad)
+
+
+def test_a_jagged_tensor_is_left_to_pytorch():
+    rows = torch.nested.nested_tensor([torch.ones(2), torch.zeros(3)], layout=torch.jagged)
+    with pytest.warns(UserWarning, match="it has a nested tensor"):
+        assert compiler()(lambda x: x + 1)(rows).values().tolist() == [2, 2, 1, 1, 1]

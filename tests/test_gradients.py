@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from against_eager import check, compiler
 from programs import not_interpreted
@@ -110,11 +111,11 @@ def with_metrics(x, w, v):
 
 def gradients(run, chosen, *args):
     results = run(*args)
-    return torch.autograd.grad([results[n].sum() for n in chosen], args[1:], allow_unused=True)
+    return torch.autograd.grad([results[n].sum() for n in chosen], args[1:], materialize_grads=True)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_result_that_gets_no_gradient_gives_none(dynamic, mode):
+def test_a_result_that_gets_no_gradient_spoils_no_other(dynamic, mode):
     x = torch.randn(4, 3, device=mode)
     weights = [torch.randn(3, 5, device=mode, requires_grad=True) for _ in range(2)]
     compiled = compiler(dynamic=dynamic)(with_metrics)
@@ -145,16 +146,46 @@ class Scaled(torch.autograd.Function):
         return first / (second.norm() + 2)
 
 
+class Decaying(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(y)
+        return x * 2, y * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * 2, second * 3 - ctx.saved_tensors[0]
+
+
 @pytest.mark.parametrize(
     "fn",
     [
         lambda x, w, v: (Auxiliary.apply(x * w, loss := v.square().sum()), loss),
         lambda x, w, v: Scaled.apply(x * w * v),
+        lambda x, w, v: Decaying.apply(w, v),
     ],
 )
 def test_a_custom_gradient_need_not_be_linear(fn):
     args = [torch.randn(3, requires_grad=True) for _ in range(3)]
     torch.testing.assert_close(*(gradients(run, [0], *args) for run in (compiler()(fn), fn)))
+
+
+def test_a_hook_behind_an_unused_result_is_given_a_tensor():
+    w, v = (torch.ones(2, requires_grad=True) for _ in range(2))
+    v.register_hook(lambda grad: grad.clamp(-1, 1))
+    compiler()(lambda w, v: (w.sum() * 2, v.sum() * 3))(w, v)[0].backward()
+    assert (w.grad.tolist(), v.grad.tolist()) == ([2, 2], [0, 0])
+
+
+def test_results_are_told_apart_behind_an_overwritten_subclass():
+    def fn(pair, w):
+        pair.mul_(2)
+        return w.sin(), (w * 0).sqrt()
+
+    w = torch.zeros(2, requires_grad=True)
+    pair = TwoTensor(torch.ones(2), torch.ones(2)).requires_grad_() * 1
+    compiler()(fn)(pair, w)[0].sum().backward()
+    assert w.grad.tolist() == [1, 1]
 
 
 def test_a_graph_may_be_kept_after_one_was_not():

@@ -17,7 +17,7 @@ from irsched.frontend.dynamo_nodes import tensors_of
 
 # Among the annotations that tracing puts on nodes. A gradient's nodes inherit the first.
 _FORWARD, _BACKWARD = "irsched_autocast", "irsched_backward_autocast"
-_PRODUCT = re.compile(r"aten\.((add|b|baddb)?mm|(add)?mv|dot|convolution)\.default")
+_PRODUCT = re.compile(r"aten\.((add|b|addb|baddb)?mm|(add)?mv|dot|convolution)\.default")
 _RULES = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 

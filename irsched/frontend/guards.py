@@ -47,6 +47,8 @@ def integers_fit(inputs: Sequence[Any]) -> bool:
     """Whether the varying integers fit a kernel's 64 bits. Comparing them guards the answer."""
 
     def is_free(x: Any) -> bool:
+        if x.node.is_nested_int():
+            return False
         sources = x.node.shape_env.var_to_sources.get(x.node.expr, ())
         return x.node.has_hint() and not any(isinstance(y, TensorPropertySource) for y in sources)
 

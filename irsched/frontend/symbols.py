@@ -43,6 +43,8 @@ class Symbols:
         # Torch may take it to equal something else. An assert will check that, so assume nothing.
         if not isinstance(value, SymInt) or self.attempt(value) is not None:
             return self.name("z")
+        if value.node.is_nested_int():
+            raise Unsupported("it has a nested tensor")
         facts: Any = value.node.shape_env
         signed = facts.bound_sympy(value.node.expr).lower < 0
         return self.name("z" if signed else prefix, value)

@@ -20,7 +20,9 @@ from torch._functorch._aot_autograd.descriptors import (
 from irsched.cache.traces import Boxed
 from irsched.frontend.dynamo_nodes import differentiably_overwritten, tensors_of
 from irsched.passes.editor import GraphPass
-from irsched.passes.unreached import SkipUnreached
+from irsched.passes.unreached import ZeroUnreached
+
+type Place = tuple[str, int] | None  # of what a tangent belongs to
 
 _MISSING = "irsched_missing"  # in the metadata of an autograd node
 _current_node: Any = torch._C._current_autograd_node
@@ -28,7 +30,14 @@ _current_node: Any = torch._C._current_autograd_node
 
 def _note_missing(gradients: Sequence[Any]) -> None:
     if not torch.compiler.is_compiling() and (node := _current_node()):
-        node.metadata[_MISSING] = {n for n, x in enumerate(gradients) if x is None}
+        # Overwritten inputs come first, then the results, then the bases of those that are views.
+        traced = node._forward_cls.metadata
+        places: list[Place] = [None] * traced.num_mutated_inp_runtime_indices
+        places += [("result", n) for n in range(traced.num_outputs)]
+        places += [("base", n) for n in range(traced.num_intermediate_bases)]
+        node.metadata[_MISSING] = {
+            x for x, y in zip(places, gradients, strict=False) if x and y is None
+        }
 
 
 skip_code(_note_missing.__code__)  # `backward()` may be called inside a compiled function
@@ -64,30 +73,24 @@ def _whole(description: Any) -> Any:
 class Tangents:
     """Of a backward graph."""
 
-    places: dict[int, int | None]  # by input, the place among the autograd node's, if it is known
+    places: dict[int, Place]  # by input
     gradients: tuple[int, ...]  # among the outputs
-    parts: tuple[int, ...]  # likewise, of a gradient such as a DTensor
 
     @staticmethod
     def of(module: fx.GraphModule) -> Tangents | None:
         """None unless there are several."""
-        if not (context := torch._guards.TracingContext.try_get()) or not context.fw_metadata:
-            return None
-        first = context.fw_metadata.num_mutated_inp_runtime_indices
-        after_outputs = first + context.fw_metadata.num_outputs
         bases: dict[object, int] = {}
-        places: dict[int, int | None] = {}
+        places: dict[int, Place] = {}
         for n, node in enumerate(module.graph.find_nodes(op="placeholder")):
             if (source := node.meta.get("desc")) and source.is_tangent():
                 places[n], output = None, _whole(source).output
                 if isinstance(output, PlainAOTOutput):
-                    places[n] = first + output.idx
+                    places[n] = "result", output.idx
                 elif isinstance(output, IntermediateBaseAOTOutput):
-                    places[n] = bases.setdefault(output, after_outputs + len(bases))
+                    places[n] = "base", bases.setdefault(output, len(bases))
         described = enumerate(module.graph.output_node().meta.get("desc", ()))
-        whole = {n: x is _whole(x) for n, x in described if isinstance(_whole(x), GradAOTOutput)}
-        gradients, parts = (tuple(n for n in whole if whole[n] is x) for x in (True, False))
-        return Tangents(places, gradients, parts) if len(set(places.values())) > 1 else None
+        gradients = tuple(n for n, x in described if isinstance(_whole(x), GradAOTOutput))
+        return Tangents(places, gradients) if len(set(places.values())) > 1 else None
 
     def choosing(self, build: Callable[..., Boxed]) -> Boxed:
         """Builds a program, from the passes to put first, for each choice of missing ones."""
@@ -95,7 +98,7 @@ class Tangents:
         @cache
         def built(missing: tuple[int, ...]) -> Boxed:
             present = tuple(n for n in self.places if n not in missing)
-            first: list[GraphPass] = [SkipUnreached(missing, present, self.gradients, self.parts)]
+            first: list[GraphPass] = [ZeroUnreached(missing, present, self.gradients)]
             return build(first if missing else [])
 
         def run(args: list[Any]) -> Any:
