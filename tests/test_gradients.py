@@ -188,6 +188,16 @@ def test_results_are_told_apart_behind_an_overwritten_subclass():
     assert w.grad.tolist() == [1, 1]
 
 
+def test_views_of_one_result_beside_a_subclass_are_left_to_pytorch():
+    def fn(pair, w):
+        return pair * 2, (h := w.exp())[0], h[1]
+
+    w, pair = torch.zeros(2, requires_grad=True), TwoTensor(torch.ones(2), torch.ones(2))
+    with pytest.warns(UserWarning, match="several views of one tensor"):
+        compiler()(fn)(pair, w)[2].backward()
+    assert w.grad.tolist() == [0, 1]
+
+
 def test_a_graph_may_be_kept_after_one_was_not():
     x, compiled = torch.randn(3, requires_grad=True), compiler()(lambda x: (x @ x).sin().exp())
     (first,) = torch.autograd.grad(compiled(x), x)

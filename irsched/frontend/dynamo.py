@@ -50,6 +50,7 @@ _REFUSALS = {
     "non-differentiable view input": "it writes to inputs that overlap, and one is detached",
     "Encountered a set_ on a graph input": "it writes to a tensor and assigns to its .data",
     "frozen storage": "it writes to a tensor and assigns to its .data",
+    "ANY output aliasing": "it takes a tensor subclass and returns several views of one tensor",
     "no fake impl or Meta kernel": "torch cannot trace one of its operators",
 }
 
