@@ -186,8 +186,9 @@ def backend(
             raise
         _warn(reasons[0])
         return module.forward
-    compiled = missing_noted(compiled, module)
-    fits = placement_check(example_inputs, merged, differentiably_overwritten(module))
+    overwritten = differentiably_overwritten(module)
+    compiled = missing_noted(compiled, module, overwritten)
+    fits = placement_check(example_inputs, merged, overwritten)
 
     def run(*args: Any) -> Any:
         if fits and not fits(args):

@@ -18,7 +18,7 @@ from torch._functorch._aot_autograd.descriptors import (
 )
 
 from irsched.cache.traces import Boxed
-from irsched.frontend.dynamo_nodes import differentiably_overwritten, tensors_of
+from irsched.frontend.dynamo_nodes import tensors_of
 from irsched.passes.editor import GraphPass
 from irsched.passes.unreached import ZeroUnreached
 
@@ -43,12 +43,14 @@ def _note_missing(gradients: Sequence[Any]) -> None:
 skip_code(_note_missing.__code__)  # `backward()` may be called inside a compiled function
 
 
-def missing_noted(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
-    """`run` stands for this graph from Dynamo."""
+def missing_noted(
+    run: Callable[..., Any], module: fx.GraphModule, overwritten: Sequence[int]
+) -> Callable[..., Any]:
+    """`run` stands for this graph from Dynamo, whose `overwritten` inputs get tangents too."""
     outputs: Any = module.graph.output_node().args[0]
     given = enumerate(outputs if isinstance(outputs, list | tuple) else ())
     tracked = [n for n, x in given if x and any(y.grad_fn for y in tensors_of(x))]
-    if not tracked or len(tracked) + len(differentiably_overwritten(module)) < 2:
+    if not tracked or len(tracked) + len(overwritten) < 2:
         return run
 
     def noted(*args: Any) -> Any:

@@ -70,11 +70,10 @@ def _adam(slots: list[Slot], weights: Tensors, grads: Tensors, group: Table) -> 
             on_device = group["capturable"] or group["fused"]
             state["step"] = torch.zeros((), device=weight.device if on_device else "cpu")
             state.update({name: torch.zeros_like(weight) for name in names})
-    means, squares, *most = ([_local(state[name]) for _, state in slots] for name in names)
-    kept = [*weights, *means, *squares, *(most[0] if most else ())]
+    stored = updated = [weights, *([_local(state[name]) for _, state in slots] for name in names)]
     if widens := group["fused"] and any(x.itemsize < 4 for x in weights):
-        weights, grads, means, squares = map(_wide, (weights, grads, means, squares))
-        most = [_wide(x) for x in most]
+        grads, updated = _wide(grads), [_wide(x) for x in stored]
+    weights, means, squares, *most = updated
     if decay and group["decoupled_weight_decay"]:
         torch._foreach_mul_(weights, 1 - lr * decay)
     elif decay:
@@ -98,7 +97,8 @@ def _adam(slots: list[Slot], weights: Tensors, grads: Tensors, group: Table) -> 
     moves = _foreach_div(means, _foreach_add(roots, group["eps"]))
     torch._foreach_addcmul_(weights, moves, _foreach_div([one * -lr] * len(slots), first))
     if widens:  # torch's fused update rounds only here
-        torch._foreach_copy_(kept, [*weights, *means, *squares, *(most[0] if most else ())])
+        for narrow, wide in zip(stored, updated, strict=True):
+            torch._foreach_copy_(narrow, wide)
 
 
 _UPDATES: dict[type, Callable[[list[Slot], Tensors, Tensors, Table], None]] = {
