@@ -82,12 +82,12 @@ def _tensors(role, tree):
 
 def _backward(roots, seed):
     """Backpropagates random gradients: uniform ones would hide a permutation."""
-    roots = roots if seed % 2 else roots[::2]  # a caller need not use every result
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     rng = torch.Generator().manual_seed(1000 * rank + seed)
-    torch.autograd.backward(
-        roots, [torch.randn(t.shape, generator=rng, device="cpu").to(t) for t in roots]
-    )
+    grads = [torch.randn(t.shape, generator=rng, device="cpu").to(t) for t in roots]
+    if seed % 2 == 0 and len(roots) > 1:  # a caller need not use every result
+        torch.autograd.backward(roots[::2], grads[::2], retain_graph=True)
+    torch.autograd.backward(roots, grads)
 
 
 def _effects(inputs, outputs, strides):
