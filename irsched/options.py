@@ -81,10 +81,12 @@ class Options:
         }
         name = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else ""
         defaults["gpu"] = next((gpu for gpu in GPUS if gpu in name), EstimateCosts.gpu)
-        if device.type == "cuda" and not self.cuda_graphs:  # a recording would draw other numbers
+        if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
-            defaults["gpu_threads"] = (
-                gpu.multi_processor_count * gpu.max_threads_per_multi_processor
-            )
+            defaults["wide_products"] = gpu.major >= 8
+            if not self.cuda_graphs:  # a recording would draw other numbers
+                defaults["gpu_threads"] = (
+                    gpu.multi_processor_count * gpu.max_threads_per_multi_processor
+                )
         passes, never = parse_passes(self.passes, defaults), self.rewrite_collectives == "never"
         return [stage for stage in passes if not (never and isinstance(stage, ChainPass))]

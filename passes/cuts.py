@@ -26,7 +26,7 @@ from irsched.dialects.ranges import floordiv, mod, within
 from irsched.dialects.step import Step, version_of
 from irsched.dialects.types import is_tensor, layout_of
 from irsched.passes.chain import has_equal_parts, in_place_of, is_free
-from irsched.passes.elide_copies import fills_storage
+from irsched.passes.elide_copies import OUT_VARIANTS, fills_storage
 from irsched.passes.lower_to_kernels import operator_name
 from irsched.passes.relocation import Readdressing, Refused
 
@@ -38,6 +38,7 @@ _MATMULS = {
     "baddbmm": ("bmn", "bmk", "bkn", "bmn"),
 }
 _BATCHED = {"mm": "bmm", "addmm": "baddbmm"}
+_CUTTABLE = {*OUT_VARIANTS, *OUT_VARIANTS.values()}
 
 
 def span_of(value: SSAValue) -> int:
@@ -205,8 +206,14 @@ class _MatmulCut(Cut):
         *args, out = (
             graph.view(x, layout) for (x, _), layout in zip(operands, layouts, strict=True)
         )
-        kwargs = {**self.step.spelled()[1], "out": Mut(out)}
-        return CallOp.of(args, kwargs, target=f"aten.{name}.out", location=self.step.location)
+        given, kwargs = self.step.spelled()
+        dtype = given[len(args) :]  # of the product, where that is not the operands'
+        return CallOp.of(
+            [*args, *dtype],
+            {**kwargs, "out": Mut(out)},
+            target=OUT_VARIANTS[f"aten.{name}.{'dtype' if dtype else 'default'}"],
+            location=self.step.location,
+        )
 
     def joined(self, layout: Layout, dim: int) -> Layout | None:
         """With the repeats back in their dimension, if one stride can say that."""
@@ -229,7 +236,7 @@ def _unbroadcast(bias: Layout, rank: int) -> Layout:
 
 def _matmul_cuts(call: CallOp, slot: int, period: int) -> Iterator[Cut]:
     values, letters = operands_of(call), _MATMULS.get(name := operator_name(call), ())
-    plain = call.target.endswith((".default", ".out")) and not call.effects
+    plain = call.target in _CUTTABLE and not call.effects
     if not plain or len(values) != len(letters) or not all(map(is_tensor, values)):
         return
     layouts = list(map(layout_of, values))

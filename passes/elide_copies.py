@@ -36,6 +36,7 @@ from irsched.passes.relocation import Move, Refused, Relocation
 
 # Library calls that can write their result into a given buffer, at no cost.
 OUT_VARIANTS = {f"aten.{op}.default": f"aten.{op}.out" for op in ("mm", "addmm", "bmm", "baddbmm")}
+OUT_VARIANTS |= {f"aten.{op}.dtype": f"aten.{op}.dtype_out" for op in ("mm", "bmm")}
 
 
 def fills_storage(value: SSAValue) -> bool:

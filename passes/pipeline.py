@@ -37,6 +37,7 @@ from irsched.passes.shuffle import Shuffle
 from irsched.passes.split import Split
 from irsched.passes.split_reductions import SplitReductions
 from irsched.passes.stream_matmuls import StreamMatmuls
+from irsched.passes.widen_matmuls import WidenMatmuls
 
 # They come after fusion, so that they know the real kernels and the real peak of memory.
 OVERLAP: tuple[type[GraphPass], ...] = (
@@ -54,6 +55,7 @@ DEFAULT: tuple[type[GraphPass], ...] = (
     StreamMatmuls,
     AccumulateMatmuls,  # while the additions are still calls
     MergeMatmuls,  # whose copies later passes elide or fuse
+    WidenMatmuls,  # while the casts are still calls
     LowerDropout,
     LowerToKernels,
     SplitReductions,  # before fusion gives a starved reduction more to do

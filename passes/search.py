@@ -19,12 +19,14 @@ from irsched.dialects.collectives import WaitOp
 from irsched.dialects.graph import GraphOp
 from irsched.passes.editor import Dependencies
 from irsched.passes.memory import Footprint, base_peak
+from irsched.passes.reserve_sms import spares_sms
 from irsched.passes.timeline import Timeline, lower_bound, simulate, tasks_of
 
 Order = list[int]
 EFFORT = 100_000  # tasks that the local search may simulate
 WORTHWHILE = 0.002  # of the step's time; estimates are no better than this
 BACKLOG_NS, QUEUE_MUST_GAIN = 500_000, 0.03
+COVERING_NS = 50_000  # a shorter matmul may be one of many small blocks, like any kernel
 _DONE = -(1 << 60)
 
 
@@ -194,9 +196,32 @@ class Search:
         runs = groupby(sorted(order, key=goals.__getitem__), self.waits.__contains__)
         return [n for _, run in runs for n in sorted(run, key=place.__getitem__)]
 
+    def with_matmuls_first(self, order: Order) -> Order:
+        """A transfer that is due beside a kernel gets SMs only at its end, wherever they fall free.
+
+        So the matmul that is to cover it, which leaves it SMs, passes the steps between the two.
+        """
+        trial, windows, clock, first = list(order), [], Timeline(), None
+        for at, n in enumerate(order):
+            if self.tasks[n].role == "start":
+                first = at + 1
+            elif first and self.tasks[n].cost >= COVERING_NS and spares_sms(self.steps[n], clock):
+                if set(self.before[n]).isdisjoint(order[first:at]):
+                    windows.append(window := slice(first, at + 1))
+                    trial[window] = [n, *order[first:at]]
+                first = None
+            clock.run(self.tasks[n])
+        live = self.footprint.live_in(trial)
+        for window in windows:
+            if max(live[window]) > self.cap:
+                trial[window] = order[window]
+        return trial
+
     def best(self) -> Order:
         order = self.improved(self.quick())
-        return min(self.with_late_waits(order), order, key=self.time)
+        for refined in (self.with_late_waits, self.with_matmuls_first):
+            order = min(refined(order), order, key=self.time)
+        return order
 
     def idle_times(self, order: Sequence[int]) -> list[float]:
         """For how long the GPU idles at each step, by its place in the graph."""

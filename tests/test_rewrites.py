@@ -163,6 +163,38 @@ def weights_are_gathered_early_and_once(rank):
     assert program.ir.rindex("irs.all_gather") < program.ir.index("irs.reduce_scatter")
 
 
+def wide_products_on_the_cpu():
+    """Torch has them only on a GPU. They last as long as what this returns."""
+
+    def product(a, b, dtype, out=None):
+        return torch.matmul(a.to(dtype), b.to(dtype), out=out)
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in ("mm.dtype", "mm.dtype_out", "bmm.dtype", "bmm.dtype_out"):
+        library.impl(name, product, "CPU")
+    return library
+
+
+@on_every_rank
+def products_that_are_summed_in_float32_need_no_cast(rank):
+    def fn(x, y, batch):
+        weight_grad, turned = (x.t() @ y).float(), (y.t() @ x[:, 1:]).t().float()
+        dist.all_reduce(batched := (batch.mT @ batch).float())
+        rows = scatter((gather(x.t().contiguous()) @ y).float())
+        return scatter(weight_grad), all_reduce(turned.t()), batched, rows
+
+    def arguments(depth):  # whose products bfloat16 holds exactly
+        shapes = (depth, 6 * RANKS), (depth, 5), (3, depth, 4)
+        return [torch.randint(-3, 4, shape).bfloat16() for shape in shapes]
+
+    _library = wide_products_on_the_cpu()
+    for options, link in (("", FAR), ("chunks=3", THIN)):
+        passes = f"default{{wide_products=true coalesces=false {options}}}"
+        (program,) = compiled(fn, *arguments(7), link=link, passes=passes)
+        assert "mm.dtype_out" in program.ir and "cast" not in program.schedule
+    compiled(fn, *arguments(0), passes=passes)
+
+
 @on_every_rank
 def a_tensor_parallel_block_is_pipelined(rank):
     def fn(x, norm, out, gate, up, down):

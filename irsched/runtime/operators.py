@@ -43,7 +43,7 @@ def _autocast(target: str, casts: Any, /, *args: Any, **kwargs: Any) -> Any:
 _BINDINGS: dict[str, Callable[..., Any]] = {
     f"aten.{name}.{overload}": getattr(torch, name)
     for name in ("mm", "addmm", "bmm", "baddbmm")
-    for overload in ("default", "out")
+    for overload in ("default", "out", "dtype", "dtype_out")
 } | {"irsched.philox_state": philox_state, "irsched.autocast": _autocast}
 
 

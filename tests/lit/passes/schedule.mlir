@@ -54,3 +54,21 @@ irs.graph @prefetch(mut %x: f32[64, 64], %v.shard: f32[32, 64], %w.shard: f32[32
   %z, %z.t = irs.call "aten.addmm_.default"(mut %y, %w.full, %w.full) {cost_ns = 100000}
   irs.return()
 }
+
+// The matmul that covers a transfer starts with it, unless its result would then break the cap.
+// CHECK-LABEL: @covered(
+// CHECK: irs.all_reduce
+// CHECK: "aten.mm.default"
+// CHECK: "aten.sum.default"
+// TIGHT-LABEL: @covered(
+// TIGHT: irs.all_reduce
+// TIGHT: "aten.sum.default"
+// TIGHT: "aten.mm.default"
+irs.graph @covered(mut %g: f32[1024], %x: f32[64, 64]) {
+  %sum, %sum.t = irs.all_reduce(mut %g, group = "0", ranks = 2, op = "sum") {cost_ns = 300000}
+  %a, %a.t = irs.call "aten.sin.default"(%x) -> f32[64, 64] {cost_ns = 5000}
+  %b, %b.t = irs.call "aten.sum.default"(%a) -> f32[] {cost_ns = 5000}
+  %y, %y.t = irs.call "aten.mm.default"(%x, %x) -> f32[64, 64] {cost_ns = 100000}
+  %g.new, %wait.t = irs.wait(%sum)
+  irs.return(%b, %y)
+}
