@@ -10,6 +10,17 @@ not_interpreted = pytest.mark.parametrize(
     "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 
+# For whole models, whose kernels other tests cover one by one.
+slow_when_interpreted = pytest.mark.parametrize(
+    "mode",
+    [
+        "aten",
+        pytest.param("triton", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
+
 
 @contextmanager
 def compiled_programs():

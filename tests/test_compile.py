@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from against_eager import check, compiler
-from programs import compiled_programs
+from programs import compiled_programs, slow_when_interpreted
 
 dynamic = compiler(dynamic=True)
 captures_data = torch._dynamo.config.patch(
@@ -60,6 +60,7 @@ def test_one_compile_serves_every_size(mode):
     assert program.report.copies == 0
 
 
+@slow_when_interpreted
 def test_dynamic_sizes_in_training(mode):
     sizes = [(3, 7), (5, 4)]
     first, second = ((torch.randint(20, size, device=mode),) for size in sizes)

@@ -53,7 +53,7 @@ def make_environment(prefix):
             link.symlink_to(entry)
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def prefix(request, tmp_path_factory):
     source, prefix = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("prefix")
     copy_tracked_files(source)

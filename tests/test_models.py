@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from against_eager import check, compiler
-from programs import compiled_programs, not_interpreted
+from programs import compiled_programs, not_interpreted, slow_when_interpreted
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
@@ -53,6 +53,7 @@ def test_llama_trains_on_any_length(mode):
     assert not other_calls(programs, *MASKS)
 
 
+@slow_when_interpreted
 def test_llama_generates_with_a_static_cache(mode):
     model, prompt = llama(mode, num_key_value_heads=4).eval(), tokens(mode, 5)
     settings = {"max_new_tokens": 4, "do_sample": False, "cache_implementation": "static"}
