@@ -10,7 +10,7 @@ not_interpreted = pytest.mark.parametrize(
     "mode", ["aten", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 
-# For whole models, whose kernels other tests cover one by one.
+# For long tests, whose kernels other tests cover one by one.
 slow_when_interpreted = pytest.mark.parametrize(
     "mode",
     [

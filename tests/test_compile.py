@@ -27,6 +27,7 @@ class Language(nn.Module):
         return F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
 
+@slow_when_interpreted
 def test_a_language_model_trains(mode):
     with compiled_programs() as programs:
         check(Language().to(mode), torch.randint(20, (3, 7), device=mode), backward=True, atol=1e-3)

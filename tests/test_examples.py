@@ -30,7 +30,12 @@ SUCCESS = {
 @pytest.mark.parametrize(
     ("command", "names"),
     [
-        pytest.param([EXAMPLES / "tensor_parallel.py"], ["tensor_parallel"], id="local"),
+        pytest.param(
+            [EXAMPLES / "tensor_parallel.py"],
+            ["tensor_parallel"],
+            id="local",
+            marks=pytest.mark.slow,
+        ),
         pytest.param([*TORCHRUN, __file__], SUCCESS, id="torchrun"),
     ],
 )

@@ -139,7 +139,7 @@ def test_compiled_code():
 
 
 @pytest.mark.parametrize("first", ["", "import triton; del os.environ['TRITON_INTERPRET']"])
-@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("late", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_compiles_and_interprets_under_triton_interpret(first, late, tmp_path):
     script = f"""
         import os

@@ -82,7 +82,12 @@ def test_calibrating_needs_torchrun(capsys):
 
 
 @pytest.mark.parametrize(
-    ("device", "ranks"), [("cpu", 4), pytest.param("cuda", 2, marks=pytest.mark.gpu)]
+    ("device", "ranks"),
+    [
+        ("cpu", 2),
+        pytest.param("cpu", 4, marks=pytest.mark.slow),
+        pytest.param("cuda", 2, marks=pytest.mark.gpu),
+    ],
 )
 def test_calibrating_writes_a_profile(device, ranks, tmp_path):
     path = tmp_path / "link.json"

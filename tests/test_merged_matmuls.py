@@ -8,13 +8,14 @@ import torch.nn.functional as F
 
 from against_eager import check, compiler
 from irsched.passes import merge_matmuls
-from programs import compiled_programs
+from programs import compiled_programs, slow_when_interpreted
 
 
 def matmuls(program):
     return program.schedule.count("mm.")
 
 
+@slow_when_interpreted
 @pytest.mark.parametrize("biased", [False, True])
 def test_projections_and_their_gradients(biased, mode):
     def project(x, weights, biases):

@@ -1,6 +1,7 @@
 """Torch's own ways to spread a model over ranks, and irsched's."""
 
 import io
+import re
 
 import pytest
 import torch
@@ -297,6 +298,9 @@ def a_step_with_hidden_collectives_is_refused(device):
             step(torch.ones(8, device=device))
 
 
+LONG = re.compile("follows|fsdp2_around|a_step_beside")
+
+
 def run_check(name, device):
     CHECKS[name](device)
 
@@ -304,7 +308,7 @@ def run_check(name, device):
 @pytest.mark.xdist_group("parallel_models")
 @not_interpreted
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * ("follows" in x)) for x in CHECKS]
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * bool(LONG.search(x))) for x in CHECKS]
 )
 def test_on_two_ranks(name, mode, request):
     assert_passes(request, run_check, 2, mode)

@@ -162,6 +162,7 @@ def test_a_wrong_compiler_is_caught(compiler, complaint):
     assert any(complaint in failure.summary for trial in trials if (failure := trial.run()))
 
 
+@pytest.mark.slow
 def test_a_failure_is_reduced_to_a_script_that_fails(tmp_path):
     seeds = (seed for seed in range(200) if ".flip(" in generate(seed, Setting()).source)
     outcomes = (check(seed, wrong(forgets_flips)) for seed in seeds)

@@ -461,7 +461,7 @@ def run_check(name, device):
     [
         *(("aten", name) for name in CHECKS),
         *(
-            ("triton", name)
+            pytest.param("triton", name, marks=pytest.mark.slow)
             for name in CHECKS
             if name.startswith(("producers", "experts", "columns"))
         ),
@@ -473,10 +473,9 @@ def test_on_two_ranks(name, mode, request):
     assert_passes(request, run_check, 2, mode)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("rewrites")
 @pytest.mark.parametrize("mode", ["aten"], indirect=True)
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * ("mesh" not in x)) for x in CHECKS]
-)
+@pytest.mark.parametrize("name", CHECKS)
 def test_on_four_ranks(name, mode, request):
     assert_passes(request, run_check, 4, mode)
