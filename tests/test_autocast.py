@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import irsched
 from against_eager import check, compiler
+from programs import not_interpreted
 
 
 def precision(x):
@@ -72,6 +73,20 @@ def test_blocks_in_and_around_a_graph(outside, mode):
     with torch.autocast(mode, torch.bfloat16, enabled=outside):
         check(blocks, torch.randn(4, device=mode), twice=True)
         assert torch.is_autocast_enabled(mode) == outside
+
+
+@not_interpreted
+def test_in_control_flow(mode):
+    def turn(n, x):
+        write(x := x.clone())
+        return n + 1, torch.cond(n > 0, lambda y: plain(y) * 2, torch.sin, (x,))
+
+    def fn(x):
+        with torch.autocast(x.device.type, torch.float16):
+            _, looped = torch.while_loop(lambda n, _: n < 2, turn, (x.new_zeros(()), x))
+        return looped, torch.cond(x.sum() < 99, lambda y: plain(y), torch.sin, (x,))
+
+    check(fn, torch.randn(4, device=mode), twice=True)
 
 
 def test_lowering_keeps_the_blocks(mode):

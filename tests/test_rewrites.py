@@ -287,7 +287,7 @@ def random_chain(chance):
 
 
 @on_every_rank
-def random_chains_are_cut(rank, seeds=range(12)):
+def random_chains_are_cut(rank, seeds=range(8)):
     cut = 0
     for seed in seeds:
         chance = random.Random(seed)

@@ -13,7 +13,8 @@ from torch import fx
 from torch._library.utils import is_builtin
 from torch.fx import traceback as fx_traceback
 
-from irsched.frontend.dynamo_nodes import tensors_of
+from irsched.frontend.dynamo_nodes import modules_in, tensors_of
+from irsched.runtime.operators import casting
 
 # Among the annotations that tracing puts on nodes. A gradient's nodes inherit the first.
 _FORWARD, _BACKWARD = "irsched_autocast", "irsched_backward_autocast"
@@ -55,6 +56,25 @@ def casts_around(node: fx.Node) -> dict[str, Any]:
     backward = tag == "is_backward" or (not tag and node.meta.get("autograd_backward"))
     casts: dict[str, Any] = node.meta.get("custom", {}).get(_BACKWARD if backward else _FORWARD, {})
     return casts
+
+
+class _Casting(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        noted = casts_around(node)
+        # One that writes or has effects is an argument of the node's target.
+        operators = (x for x in (node.target, *node.args) if isinstance(x, torch._ops.OpOverload))
+        if not (casts := noted.get(str(next(operators, None)))):
+            return with_casts(super().run_node(node))
+        with casting(casts):
+            return super().run_node(node)
+
+
+def with_casts(body: Any) -> Any:
+    """The body of a `cond` or its kin, with each custom operator in the autocast that it had."""
+    parts = modules_in(body) if isinstance(body, fx.GraphModule) else []
+    if not any(casts_around(node) for part in parts for node in part.graph.nodes):
+        return body
+    return lambda *args: _Casting(body).run(*args)
 
 
 def require_one_dtype(joint: fx.GraphModule) -> None:

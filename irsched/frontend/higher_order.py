@@ -22,6 +22,7 @@ from irsched.dialects.errors import IRError, place
 from irsched.dialects.graph import producer_of
 from irsched.dialects.index import Index
 from irsched.dialects.ranges import nonnegative
+from irsched.frontend.autocast import with_casts
 from irsched.frontend.builder import Ref, Write
 from irsched.frontend.dynamo_nodes import modules_in, overwritten_inputs
 from irsched.frontend.importer import Importer, Operation, handles, name_of
@@ -82,7 +83,8 @@ def call_opaque(importer: Importer, op: Operation) -> Any:
     effects = [*op.effects, "random", *["collective"] * communicates]
     known = map_leaves(lambda _: None, op.fake)
     function = importer.bind(
-        _opaque(op.target, template, slots, spec, known), name_of(op.target).partition(".")[2]
+        _opaque(op.target, list(map(with_casts, template)), slots, spec, known),
+        name_of(op.target).partition(".")[2],
     )
     fakes, shape = tree_flatten(op.fake)
     operands = [function, *(flat[slot] for slot in slots)]

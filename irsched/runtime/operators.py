@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator as builtin
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -31,11 +31,17 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def _autocast(target: str, casts: Any, /, *args: Any, **kwargs: Any) -> Any:
+@contextmanager
+def casting(casts: Iterable[tuple[str, torch.dtype]]) -> Iterator[None]:
     # Torch watches a graph's first call with a dispatch mode, below which nothing is cast.
     with _disable_current_modes(), ExitStack() as stack:
         for device, dtype in casts:
             stack.enter_context(torch.autocast(device, dtype))
+        yield
+
+
+def _autocast(target: str, casts: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with casting(casts):
         return operator(target)(*args, **kwargs)
 
 
