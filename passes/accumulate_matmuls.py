@@ -24,7 +24,8 @@ def _matmul_behind(value: SSAValue, add: Step, made: set[Step]) -> Step | None:
     call, owner = producer_of(value), layout_of(version := version_of(value))
     if not isinstance(call, CallOp) or not (call in made or call.target == "aten.mm.default"):
         return None
-    if call.effects or is_awaited(call) or len(list(uses_of(version))) > 1:
+    plain = not call.effects and (call in made or not call.arguments.keywords)
+    if not plain or is_awaited(call) or len(list(uses_of(version))) > 1:
         return None
     alike = value.type == add.fresh[0].type and fills_storage(value)
     numbers = layout_of(value).dtype is owner.dtype and owner.dtype.kind == "float"

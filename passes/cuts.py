@@ -237,6 +237,7 @@ def _unbroadcast(bias: Layout, rank: int) -> Layout:
 def _matmul_cuts(call: CallOp, slot: int, period: int) -> Iterator[Cut]:
     values, letters = operands_of(call), _MATMULS.get(name := operator_name(call), ())
     plain = call.target in _CUTTABLE and not call.effects
+    plain &= set(call.arguments.keywords) <= {"alpha", "beta", "out"}
     if not plain or len(values) != len(letters) or not all(map(is_tensor, values)):
         return
     layouts = list(map(layout_of, values))

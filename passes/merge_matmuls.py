@@ -52,6 +52,7 @@ def _matmul(step: Step | None, onto: SSAValue | None = None) -> _Matmul | None:
             return None
         target, values = "aten.mm.default", values[1:]
     letters, simple = _LETTERS.get(target, ()), len(step.arguments.values) == len(step.values)
+    simple &= set(step.arguments.keywords) <= {"out"}
     if not simple or len(values) != len(letters) or not all(map(is_tensor, values)):
         return None
     layouts, found = list(map(layout_of, values)), _Matmul(step, target, values)

@@ -32,3 +32,13 @@ irs.graph @bits(%x: f32[4, 8], %y: f32[4, 8], %w: f32[8, 8]) {
   %c, %c.t = irs.call "aten.add.Tensor"(%av, %bv) -> i32[4, 8]
   irs.return(%c)
 }
+
+// Keywords may name the operands in another order.
+// CHECK-LABEL: @by_keyword(
+// CHECK: aten.add.Tensor
+irs.graph @by_keyword(%x: f32[8, 8], %w: f32[8, 8]) {
+  %a, %a.t = irs.call "aten.mm.default"(%x, %x) -> f32[8, 8]
+  %b, %b.t = irs.call "aten.mm.default"(mat2 = %w, input = %x) -> f32[8, 8]
+  %c, %c.t = irs.call "aten.add.Tensor"(%a, %b) -> f32[8, 8]
+  irs.return(%c)
+}
