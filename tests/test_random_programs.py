@@ -17,7 +17,7 @@ from fuzz.generate import generate
 from fuzz.program import Program
 from fuzz.referee import accepts
 from fuzz.trial import AOT_EAGER, ROUTES, Options, Route, Trial
-from programs import not_interpreted
+from programs import not_interpreted, slow_when_interpreted
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:irsched leaves a graph to PyTorch, because it (writes|returns)"
@@ -38,13 +38,15 @@ def options_for(backend, via, device, **more):
     return Options(route, device, interpret, reduce_s=3, **more)
 
 
-@pytest.mark.parametrize(
-    ("via", "seeds", "dynamic"),
-    [("lower", range(30), False), ("compile", range(30, 39), False), ("compile", range(4), True)],
-    ids=["lower", "compile", "dynamic"],
-)
-def test_programs_match_eager(mode, backend, via, seeds, dynamic):
-    options = options_for(backend, via, mode, dynamic=dynamic)
+def test_lowered_programs_match_eager(mode, backend):
+    options = options_for(backend, "lower", mode)
+    assert_clean([check(seed, options) for seed in range(30)])
+
+
+@slow_when_interpreted
+@pytest.mark.parametrize(("seeds", "dynamic"), [(range(30, 39), False), (range(4), True)])
+def test_compiled_programs_match_eager(mode, backend, seeds, dynamic):
+    options = options_for(backend, "compile", mode, dynamic=dynamic)
     assert_clean([check(seed, options) for seed in seeds])
 
 
