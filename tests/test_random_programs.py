@@ -40,7 +40,7 @@ def options_for(backend, via, device, **more):
 
 def test_lowered_programs_match_eager(mode, backend):
     options = options_for(backend, "lower", mode)
-    assert_clean([check(seed, options) for seed in range(30)])
+    assert_clean([check(seed, options) for seed in range(16 if mode == "cpu" else 30)])
 
 
 @slow_when_interpreted

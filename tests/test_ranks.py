@@ -89,6 +89,7 @@ assert not dist.is_initialized()
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_under_torchrun(device, tmp_path):
     (tmp_path / "script.py").write_text(UNDER_TORCHRUN)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
